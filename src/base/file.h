@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace farspan {
+
+namespace fs = std::filesystem;
+
+// An open file. Every error names the path and the cause: InputError for a file that is read,
+// Error for one that is written.
+class File {
+ public:
+  static File open(const fs::path& path);    // for reading
+  static File create(const fs::path& path);  // for writing, emptied
+  static File update(const fs::path& path);  // for writing, kept or made
+
+  File(File&& other) noexcept;
+  File& operator=(File&& other) noexcept;
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  const fs::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
+  int64_t size() const;
+
+  // All of `size` bytes, or an error.
+  void read_at(int64_t offset, void* data, size_t size) const;
+  void write_at(int64_t offset, const void* data, size_t size) const;
+  void sync() const;
+
+  // An exclusive lock that lasts while the file is open. False if another holds it.
+  bool try_lock() const;
+
+ private:
+  File(fs::path path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
+
+  fs::path path_;
+  int descriptor_;
+};
+
+// Refuses a file of more than `limit` bytes.
+std::string read_file(const fs::path& path, int64_t limit);
+
+// After a crash `path` holds its old content or all of the new.
+void replace_file(const fs::path& path, std::string_view content);
+
+void make_folder(const fs::path& path);
+
+// Makes the folder's new and renamed entries durable.
+void sync_folder(const fs::path& path);
+
+}  // namespace farspan

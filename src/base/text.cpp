@@ -1,0 +1,73 @@
+#include "base/text.h"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <cmath>
+#include <map>
+
+namespace farspan {
+namespace {
+
+std::string show_scaled(double value, const std::array<const char*, 5>& units) {
+  size_t unit = 0;
+  while (value >= 999.95 && unit + 1 < units.size()) {
+    value /= 1000;
+    ++unit;
+  }
+  return fmt::format("{:.{}f}{}", value, unit == 0 ? 0 : 1, units[unit]);
+}
+
+}  // namespace
+
+std::string show_bytes(double bytes) {
+  return show_scaled(bytes, {" B", " kB", " MB", " GB", " TB"});
+}
+
+std::string show_count(double count) {
+  return show_scaled(count, {"", " k", " M", " B", " T"});
+}
+
+std::string show_seconds(double seconds) {
+  if (seconds < 59.5) return fmt::format("{:.{}f} s", seconds, seconds < 10 ? 2 : 0);
+  const int64_t whole = std::llround(seconds);
+  if (whole < 3600) return fmt::format("{} min {:02} s", whole / 60, whole % 60);
+  return fmt::format("{} h {:02} min", whole / 3600, whole % 3600 / 60);
+}
+
+std::string show_list(const std::vector<std::string>& items, const std::string& last) {
+  std::string text;
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (i > 0) text += i + 1 == items.size() ? " " + last + " " : ", ";
+    text += items[i];
+  }
+  return text;
+}
+
+std::string show_ranks(const std::vector<int>& ranks) {
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (size_t first = 0; first < ranks.size();) {
+    size_t last = first;
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    text += fmt::format("{}{}", first > 0 ? ", " : "", ranks[first]);
+    if (last > first) text += fmt::format("-{}", ranks[last]);
+    first = last + 1;
+  }
+  return text;
+}
+
+std::string show_by_rank(const std::vector<std::string>& values) {
+  std::map<std::string, std::vector<int>> holders;
+  for (size_t rank = 0; rank < values.size(); ++rank) {
+    holders[values[rank]].push_back(static_cast<int>(rank));
+  }
+  std::string text;
+  for (size_t rank = 0; rank < values.size(); ++rank) {
+    const std::vector<int>& ranks = holders[values[rank]];
+    if (ranks.front() != static_cast<int>(rank)) continue;
+    text += fmt::format("{}{}: {}", text.empty() ? "" : "; ", show_ranks(ranks), values[rank]);
+  }
+  return text;
+}
+
+}  // namespace farspan

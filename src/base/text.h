@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace farspan {
+
+std::string show_bytes(double bytes);      // "14.2 MB", in powers of 1000
+std::string show_count(double count);      // "13.8 M"
+std::string show_seconds(double seconds);  // "0.35 s", "2 min 05 s", "3 h 20 min"
+
+// "a, b or c" for `last` = "or".
+std::string show_list(const std::vector<std::string>& items, const std::string& last);
+
+// "rank 3", "ranks 0-2, 5". `ranks` is sorted.
+std::string show_ranks(const std::vector<int>& ranks);
+
+// Groups ranks that have the same value: "ranks 0-2: a; rank 3: b".
+std::string show_by_rank(const std::vector<std::string>& values);
+
+}  // namespace farspan

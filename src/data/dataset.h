@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+
+namespace farspan {
+
+constexpr int32_t kIgnored = -100;
+
+// The model reads `inputs`; `targets[i]` is the token to predict after `inputs[i]`, or kIgnored.
+// Both have the same length, at most the sequence length. A row may be empty.
+struct Row {
+  std::vector<int32_t> inputs;
+  std::vector<int32_t> targets;
+};
+
+// A model's tokenizer, supplied by the host.
+struct Tokenizer {
+  std::string identity;  // changes whenever the tokenizer does; part of the cache key
+  // The ids of each text, with no special token added.
+  std::function<std::vector<std::vector<int32_t>>(const std::vector<std::string>&)> encode;
+};
+
+struct DataSource {
+  std::vector<fs::path> files;
+  int64_t sequence_length = 0;
+  int64_t vocabulary = 0;
+  std::optional<Tokenizer> tokenizer;  // without one, text is read as bytes
+  fs::path cache;                      // the folder of token files
+  // Called often while a file is prepared, or while another process prepares it.
+  std::function<void(const fs::path& file, int64_t done, int64_t total)> on_progress;
+};
+
+// Where token files go by default: $FARSPAN_CACHE, else farspan/ in the user's cache folder.
+fs::path default_cache();
+
+// The rows of the user's files, tokenized once and memory-mapped. Copies share the maps.
+class Dataset {
+ public:
+  // Checks every row, and throws InputError with the file and line of the first bad one.
+  explicit Dataset(const DataSource& source);
+
+  int64_t size() const;
+  Row row(int64_t index) const;
+
+  // The same for the same rows, wherever the files lie and whatever their encoding.
+  uint64_t fingerprint() const;
+
+  // What the user should be told once, such as how many rows were truncated.
+  const std::vector<std::string>& warnings() const;
+
+ private:
+  struct Impl;
+  std::shared_ptr<const Impl> impl_;
+};
+
+}  // namespace farspan

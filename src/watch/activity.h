@@ -1,0 +1,53 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <utility>
+
+namespace farspan {
+
+// What one rank is doing, written by its working threads and read by its watchdog.
+class Activity {
+ public:
+  // Work advanced: an operation ended, a chunk was written, a batch of text was tokenized.
+  void tick() { ++ticks_; }
+
+  // Names the operation that the rank has entered, such as "step 7: reduce layer 3".
+  void enter(std::string operation) {
+    const std::scoped_lock lock(mutex_);
+    operation_ = std::move(operation);
+    tick();
+  }
+
+  // Held by a thread while it is blocked on other ranks.
+  class Waiting {
+   public:
+    explicit Waiting(Activity& activity) : activity_(activity) { ++activity_.waiters_; }
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+    ~Waiting() {
+      --activity_.waiters_;
+      activity_.tick();
+    }
+
+   private:
+    Activity& activity_;
+  };
+
+  uint64_t ticks() const { return ticks_; }
+  bool waiting() const { return waiters_ > 0; }
+  std::string operation() const {
+    const std::scoped_lock lock(mutex_);
+    return operation_;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::string operation_ = "start-up";
+  std::atomic<uint64_t> ticks_ = 0;
+  std::atomic<int> waiters_ = 0;
+};
+
+}  // namespace farspan

@@ -1,0 +1,23 @@
+find_package(GTest REQUIRED)
+
+# One program a folder: tests/NAME/*.cpp tests src/NAME.
+function(farspan_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "USES")
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(${name}_test ${sources})
+  target_include_directories(${name}_test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_compile_definitions(${name}_test PRIVATE FARSPAN_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+  target_compile_options(${name}_test PRIVATE -O0)
+  target_link_libraries(${name}_test PRIVATE ${arg_USES} GTest::gmock GTest::gtest_main)
+  farspan_fast_build(${name}_test)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+endfunction()
+
+foreach(name base codec plan data watch format)
+  farspan_test(${name} USES farspan_${name})
+endforeach()
+farspan_test(engine USES farspan_train)
