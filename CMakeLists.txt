@@ -35,7 +35,7 @@ farspan_folder(train TORCH USES farspan_model farspan_store)
 farspan_folder(cli TORCH USES farspan_train CLI11::CLI11 tomlplusplus::tomlplusplus)
 
 # The wire formats give the same bytes on every target only if no multiply and add are fused.
-if(TARGET farspan_codec)
+if(EXISTS ${PROJECT_SOURCE_DIR}/src/codec/codec.cpp)
   target_compile_options(farspan_codec PRIVATE -O3 -ffp-contract=off)
 endif()
 
