@@ -1,0 +1,58 @@
+# Every target installs what it lacks. PYTHON=/path/to/python uses an environment that already has
+# PyTorch instead of .venv; JOBS=N sets how many files are compiled at once.
+PYTHON := $(CURDIR)/.venv/bin/python
+override PYTHON := $(abspath $(or $(shell command -v $(PYTHON)),$(PYTHON)))
+JOBS := $(shell scripts/jobs)
+export PYTHON JOBS
+
+BUILD := build/dev
+COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
+
+.PHONY: demo build test lint format bench fuzz stress configure lint-tools
+.NOTPARALLEL:
+
+demo: configure
+	$(COMPILE) --target farspan_python
+	rm -rf out/demo
+	$(PYTHON) -m farspan train --model tiny --data examples/demo/sample.txt --out out/demo \
+	    --nproc 2 --grad-wire fp8 --steps 200 --batch 16 --seq-len 128 --lr 3e-3 --warmup 10
+
+build: configure
+	$(COMPILE)
+
+test: build
+	scripts/python-env test
+	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
+	$(PYTHON) -m pytest tests
+
+lint: lint-tools
+	scripts/lint
+
+format: lint-tools
+	scripts/lint --format
+
+bench: configure
+	scripts/python-env test
+	$(COMPILE) --target codec_bench farspan_python
+	$(BUILD)/bench/codec_bench
+	$(PYTHON) -m bench $(SUITES)
+
+fuzz:
+	scripts/system-packages fuzz
+	scripts/python-env
+	tests/fuzz/run
+
+stress: configure
+	scripts/python-env test
+	$(COMPILE) --target farspan_python
+	$(PYTHON) tests/stress.py
+
+configure:
+	@scripts/system-packages
+	@scripts/python-env
+	cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DFARSPAN_DEVELOP=ON \
+	    -DPython_EXECUTABLE=$(PYTHON)
+
+lint-tools:
+	@scripts/system-packages lint
+	@scripts/python-env test lint
