@@ -1,0 +1,156 @@
+#pragma once
+
+// The wire formats, one value and one block at a time. Every kernel gives the results of these
+// functions. They hold no state and call only memcpy, so device code can use them too.
+//
+// Note [Identical results]: each multiply and add below must be rounded on its own, to nearest,
+// with subnormals kept. Compile with -ffp-contract=off (nvcc: --fmad=false).
+//
+// Note [Block layout]: a block of fp8 or int8 is its scale, a little-endian fp32, then one byte a
+// value. The scale is the block's largest magnitude itself, not that divided by the top code:
+// it cannot underflow, nothing decodes to more than it, and the largest value comes back exactly.
+// A block that holds a NaN or an infinity has a NaN scale, and so decodes to NaN throughout.
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __CUDACC__
+#define FARSPAN_HOST_DEVICE __host__ __device__
+#else
+#define FARSPAN_HOST_DEVICE
+#endif
+
+namespace farspan::scalar {
+
+constexpr int kScaleBytes = 4;
+
+constexpr int kFractionBits = 23;
+constexpr uint32_t kSignBit = 0x8000'0000;
+constexpr uint32_t kMagnitudeMask = 0x7FFF'FFFF;
+constexpr uint32_t kExponentMask = 0x7F80'0000;
+constexpr uint32_t kInfinity = kExponentMask;
+constexpr uint32_t kQuietBit = 0x0040'0000;
+constexpr uint32_t kNan = kInfinity | kQuietBit;
+
+FARSPAN_HOST_DEVICE inline uint32_t to_bits(float value) {
+  uint32_t bits = 0;
+  std::memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+FARSPAN_HOST_DEVICE inline float from_bits(uint32_t bits) {
+  float value = 0;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// These order as the magnitudes do, with infinity and then NaN on top.
+FARSPAN_HOST_DEVICE inline uint32_t magnitude_bits(float value) {
+  return to_bits(value) & kMagnitudeMask;
+}
+
+// The upper half of an fp32, rounded to nearest even. A finite value never becomes infinite.
+struct Bf16 {
+  static constexpr uint32_t kLargest = 0x7F7F'0000;
+  static constexpr uint32_t kUnderHalf = 0x7FFF;
+
+  FARSPAN_HOST_DEVICE static uint16_t code(float value) {
+    const uint32_t magnitude = magnitude_bits(value);
+    uint32_t bits = to_bits(value);
+    if (magnitude < kLargest) {
+      bits += kUnderHalf + ((bits >> 16) & 1);
+    } else if (magnitude > kInfinity) {
+      bits |= kQuietBit;  // The payload may lie wholly in the half that is dropped.
+    }
+    return static_cast<uint16_t>(bits >> 16);
+  }
+
+  FARSPAN_HOST_DEVICE static float value(uint16_t code) { return from_bits(uint32_t{code} << 16); }
+};
+
+// E4M3 without infinities, as torch.float8_e4m3fn. Rounds to nearest even and saturates.
+struct Fp8 {
+  static constexpr float kTop = 448;
+  static constexpr float kLeastNormal = 0x1p-6F;
+  static constexpr uint32_t kSignCode = 0x80;
+  static constexpr uint32_t kNanCode = 0x7F;
+  static constexpr int kDroppedBits = kFractionBits - 3;
+  static constexpr uint32_t kRebias = (127U - 7U) << kFractionBits;
+
+  FARSPAN_HOST_DEVICE static uint8_t code(float value) {
+    const uint32_t sign = (to_bits(value) >> 24) & kSignCode;
+    uint32_t magnitude = magnitude_bits(value);
+    if (magnitude > kInfinity) {
+      return static_cast<uint8_t>(sign | kNanCode);
+    }
+    magnitude = magnitude < to_bits(kTop) ? magnitude : to_bits(kTop);
+
+    // The last place of `rounder` is one step of fp8 in this binade, so the adder rounds to a whole
+    // number of steps. Subnormals have the step of the lowest normal binade.
+    const uint32_t lowest = to_bits(kLeastNormal);
+    const uint32_t binade = magnitude > lowest ? magnitude & kExponentMask : lowest;
+    const uint32_t rounder = binade + (kDroppedBits << kFractionBits);
+    const uint32_t steps = to_bits(from_bits(magnitude) + from_bits(rounder)) - rounder;
+    return static_cast<uint8_t>(sign | (((binade - lowest) >> kDroppedBits) + steps));
+  }
+
+  FARSPAN_HOST_DEVICE static float value(uint8_t code) {
+    const uint32_t magnitude = code & ~kSignCode;
+    if (magnitude == kNanCode) {
+      return from_bits(kNan);
+    }
+    // A subnormal code read as a normal one has half its step and a leading one too many.
+    const float normal = from_bits((magnitude << kDroppedBits) + kRebias);
+    const float absolute = normal < kLeastNormal ? normal + normal - kLeastNormal : normal;
+    return from_bits(to_bits(absolute) | ((code & kSignCode) << 24));
+  }
+};
+
+// Whole numbers from -127 to 127 in two's complement. Rounds to nearest even.
+struct Int8 {
+  static constexpr float kTop = 127;
+  // The last place of this number is 1 and its low byte is 0, so adding it leaves the code there.
+  static constexpr float kRounder = 0x1.8p23F;
+
+  // `value` must round to a number in range.
+  FARSPAN_HOST_DEVICE static uint8_t code(float value) {
+    return static_cast<uint8_t>(to_bits(value + kRounder));
+  }
+
+  FARSPAN_HOST_DEVICE static float value(uint8_t code) { return static_cast<int8_t>(code); }
+};
+
+// The scale of a block whose largest magnitude_bits() is `peak`.
+FARSPAN_HOST_DEVICE inline float block_scale(uint32_t peak) {
+  return from_bits(peak < kInfinity ? peak : kNan);
+}
+
+// Under a scale of zero or NaN the codes say nothing, and all are 0.
+FARSPAN_HOST_DEVICE inline bool has_codes(float scale) {
+  return scale > 0;
+}
+
+// Takes a block's scale to the top code. Two factors, as their product overflows for tiny scales.
+struct Gain {
+  float coarse;
+  float fine;
+};
+
+template <typename Format>
+FARSPAN_HOST_DEVICE Gain block_gain(float scale) {
+  const float coarse = scale < 0x1p-64F ? 0x1p64F : 1.0F;
+  return {coarse, Format::kTop / (scale * coarse)};
+}
+
+template <typename Format>
+FARSPAN_HOST_DEVICE uint8_t encode_value(float value, Gain gain) {
+  return Format::code(value * gain.coarse * gain.fine);
+}
+
+template <typename Format>
+FARSPAN_HOST_DEVICE float decode_value(uint8_t code, float scale) {
+  static_assert(Format::kTop * (1 / Format::kTop) == 1, "the top code must decode to the scale");
+  return Format::value(code) * (1 / Format::kTop) * scale;
+}
+
+}  // namespace farspan::scalar
