@@ -26,7 +26,7 @@ int64_t encoded_bytes(Wire wire, int64_t count);
 
 // `bytes` has encoded_bytes(wire, values.size()) bytes and needs no alignment. Any run of values
 // that starts on a block can be coded alone: its bytes start at encoded_bytes(wire, first).
-// Every processor gives the same bytes and decodes them to the same floats, NaN payloads aside.
+// Every processor writes the same bytes and decodes those to the same floats, NaN payloads aside.
 void encode(Wire wire, std::span<const float> values, std::byte* bytes);
 void decode(Wire wire, const std::byte* bytes, std::span<float> values);
 void decode_add(Wire wire, const std::byte* bytes, std::span<float> sums);

@@ -1,0 +1,111 @@
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+
+#include <string>
+#include <tuple>
+
+#include "codec/codec.h"
+#include "codec/plain.h"
+#include "codec/simd.h"
+#include "codec/support.h"
+
+namespace farspan::codec_test {
+namespace {
+
+using TargetAndWire = std::tuple<int64_t, Wire>;
+
+class EveryTarget : public ::testing::TestWithParam<TargetAndWire> {
+ protected:
+  void SetUp() override { hwy::SetSupportedTargetsForTest(std::get<int64_t>(GetParam())); }
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+
+  // Everything starts `offset` items into a larger buffer, whose margins are compared too.
+  void expect_same_as_twin(std::span<const float> source, size_t offset = 0) {
+    constexpr size_t kMargin = 64;
+    const size_t count = source.size();
+    std::vector<float> floats = random_values(random_, offset + count + kMargin);
+    std::vector<float> shifted = floats;
+    const std::span<float> values = std::span(shifted).subspan(offset, count);
+    std::ranges::copy(source, values.begin());
+
+    std::vector<std::byte> bytes(offset + encoded_bytes(wire_, std::ssize(source)) + kMargin,
+                                 std::byte{0xA5});
+    std::vector<std::byte> twin_bytes = bytes;
+    encode(wire_, values, &bytes[offset]);
+    plain::encode(wire_, values, &twin_bytes[offset]);
+    ASSERT_EQ(bytes, twin_bytes);
+
+    std::vector<float> twin_floats = floats;
+    decode_add(wire_, &bytes[offset], {&floats[offset], count});
+    plain::decode_add(wire_, &bytes[offset], {&twin_floats[offset], count});
+    ASSERT_EQ(bits_of(floats), bits_of(twin_floats));
+
+    decode(wire_, &bytes[offset], {&floats[offset], count});
+    plain::decode(wire_, &bytes[offset], {&twin_floats[offset], count});
+    ASSERT_EQ(bits_of(floats), bits_of(twin_floats));
+  }
+
+  const Wire wire_ = std::get<Wire>(GetParam());
+  std::mt19937 random_{2};
+};
+
+std::string target_label(const ::testing::TestParamInfo<TargetAndWire>& info) {
+  const auto [target, wire] = info.param;
+  return std::string(hwy::TargetName(target)) + "_" + std::string(wire_name(wire));
+}
+
+INSTANTIATE_TEST_SUITE_P(Codec, EveryTarget,
+                         ::testing::Combine(::testing::ValuesIn(simd::targets()),
+                                            ::testing::Values(Wire::kExact, Wire::kBf16, Wire::kFp8,
+                                                              Wire::kInt8)),
+                         target_label);
+
+TEST_P(EveryTarget, MatchesTheTwinAtEveryMagnitude) {
+  for (int exponent = -152; exponent <= 127; ++exponent) {
+    SCOPED_TRACE(exponent);
+    ASSERT_NO_FATAL_FAILURE(
+        expect_same_as_twin(random_values(random_, 2 * kBlockValues, exponent, 22)));
+  }
+}
+
+TEST_P(EveryTarget, MatchesTheTwinAtAnyLengthAndAlignment) {
+  for (const size_t count : {0, 1, 127, 128, 129, 1500}) {
+    for (size_t offset = 0; offset <= 16; ++offset) {
+      SCOPED_TRACE(::testing::Message() << count << " values at " << offset);
+      ASSERT_NO_FATAL_FAILURE(expect_same_as_twin(random_values(random_, count), offset));
+    }
+  }
+}
+
+TEST_P(EveryTarget, MatchesTheTwinOnSpecialValuesInEveryLane) {
+  for (const uint32_t magnitude : {0x0000'0000, 0x0000'0001, 0x7F7E'FFFF, 0x7F7F'8000, 0x7F7F'FFFF,
+                                   0x7F80'0000, 0x7F80'0001, 0x7FFF'FFFF}) {
+    std::vector<float> values = random_values(random_, kBlockValues * kBlockValues);
+    for (size_t lane = 0; lane < kBlockValues; ++lane) {
+      const uint32_t sign = random_() & scalar::kSignBit;
+      values[(lane * kBlockValues) + lane] = scalar::from_bits(sign | magnitude);
+    }
+    SCOPED_TRACE(magnitude);
+    ASSERT_NO_FATAL_FAILURE(expect_same_as_twin(values));
+  }
+}
+
+// Numbers of nine significant bits include the ties of every format. Each block starts with the top
+// code's value, so that scaling leaves them where they are.
+TEST_P(EveryTarget, MatchesTheTwinAroundEveryTie) {
+  const float top = wire_ == Wire::kInt8 ? scalar::Int8::kTop : scalar::Fp8::kTop;
+  std::vector<float> values;
+  for (uint32_t tie = scalar::to_bits(0x1p-12F); tie < scalar::to_bits(top); tie += 0x8000) {
+    for (const uint32_t bits : {tie - 1, tie, tie + 1, tie | scalar::kSignBit}) {
+      if (values.size() % kBlockValues == 0) {
+        values.push_back(top);
+      }
+      values.push_back(scalar::from_bits(bits));
+    }
+  }
+  values.resize(values.size() + kBlockValues);  // The last ties must lie in a whole block.
+  expect_same_as_twin(values);
+}
+
+}  // namespace
+}  // namespace farspan::codec_test
