@@ -11,6 +11,9 @@
 
 namespace farspan {
 
+// The format's own limit on a header, which also bounds an index. format/json.h has the others.
+constexpr int64_t kHeaderByteLimit = 100'000'000;
+
 // One tensor of a safetensors file.
 struct TensorEntry {
   std::string name;
