@@ -19,7 +19,8 @@ struct RowOrder {
   uint64_t seed = 0;
   bool shuffle = true;
 
-  // The next `count` rows, or fewer at the end of an epoch. Moves the cursor past them.
+  // The next `count` rows, or fewer at the end of an epoch. Moves the cursor past them;
+  // the end of an epoch is {epoch + 1, 0}.
   std::vector<int64_t> take(Cursor& cursor, int64_t count) const;
 };
 

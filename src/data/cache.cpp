@@ -1,0 +1,146 @@
+#include "data/cache.h"
+
+#include <chrono>
+#include <cstdlib>
+#include <thread>
+#include <utility>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "data/record_tokens.h"
+#include "data/text_reader.h"
+#include "data/text_tokens.h"
+
+namespace farspan {
+namespace {
+
+constexpr std::chrono::milliseconds kLockPoll{20};
+
+// Runs a step that writes to the cache, and adds the remedy to its failure.
+template <typename Step>
+auto writing_cache(const Step& step) {
+  try {
+    return step();
+  } catch (const Error& error) {
+    throw InputError("{}; set FARSPAN_CACHE to a writable folder with room for the tokens",
+                     error.what());
+  }
+}
+
+// The right to prepare one token file. The system releases it if its holder dies. Its file also
+// shows the others how far the holder has come.
+class PreparationLock {
+ public:
+  PreparationLock(const fs::path& path, int64_t total, const ByteProgress& progress)
+      : file_(writing_cache([&] {
+          make_folder(path.parent_path());
+          return File::update(path);
+        })) {
+    while (!writing_cache([&] { return file_.try_lock(); })) {
+      int64_t done = 0;
+      if (file_.size() == sizeof done) file_.read_at(0, &done, sizeof done);
+      progress(done, total);
+      std::this_thread::sleep_for(kLockPoll);
+    }
+  }
+
+  void report(int64_t done) const {
+    writing_cache([&] { file_.write_at(0, &done, sizeof done); });
+  }
+
+ private:
+  File file_;
+};
+
+template <typename Consumer>
+void feed(const fs::path& file, Consumer consumer, const std::function<void(int64_t)>& report) {
+  TextReader reader(file);
+  report(0);
+  for (std::string_view text = reader.next(); !text.empty(); text = reader.next()) {
+    consumer.push(text);
+    report(reader.bytes_read());
+  }
+  consumer.finish();
+}
+
+void tokenize_file(const fs::path& file, FileKind kind, const Tokenizer& tokenizer,
+                   int64_t vocabulary, TokenFileWriter& writer,
+                   const std::function<void(int64_t)>& report) {
+  const auto add_ids = [&](std::span<const int32_t> ids) {
+    writing_cache([&] { writer.add_ids(ids); });
+  };
+  if (kind == FileKind::kText) {
+    feed(file, TextTokenizer(tokenizer, vocabulary, file, add_ids), report);
+    writer.end_sequence({});
+    return;
+  }
+  const auto add_record = [&](const Record& record) {
+    const RecordTokens tokens = tokenize_record(record, file, vocabulary);
+    add_ids(tokens.ids);
+    writing_cache([&] { writer.end_sequence(tokens.labels); });
+  };
+  feed(file, RecordSplitter(file, add_record), report);
+}
+
+fs::path path_from_environment(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets one
+  return value == nullptr ? "" : value;
+}
+
+}  // namespace
+
+fs::path default_cache() {
+  if (fs::path own = path_from_environment("FARSPAN_CACHE"); !own.empty()) return own;
+  if (const fs::path all = path_from_environment("XDG_CACHE_HOME"); all.is_absolute()) {
+    return all / "farspan";
+  }
+  if (const fs::path home = path_from_environment("HOME"); !home.empty()) {
+    return home / ".cache" / "farspan";
+  }
+  throw InputError("HOME is not set, so tokens have no cache; set FARSPAN_CACHE to a folder");
+}
+
+TokenFile load_tokens(const fs::path& file, FileKind kind, const DataSource& source) {
+  const ByteProgress progress = [&](int64_t done, int64_t total) {
+    if (source.on_progress) source.on_progress(file, done, total);
+  };
+  const Tokenizer tokenizer = source.tokenizer.value_or(byte_tokenizer());
+  const auto find_key = [&] {
+    const File data = File::open(file);
+    const uint64_t recipe = mix(kTokenFileVersion, static_cast<uint64_t>(kind));
+    return hash_file(data, data.size(), hash_text(tokenizer.identity, recipe), progress);
+  };
+  const uint64_t key = find_key();
+  const fs::path path = source.cache / (to_hex(key) + ".tokens");
+
+  // Tokens beyond this vocabulary count as a miss: preparing them again finds the line to name.
+  const auto find_cached = [&] {
+    std::optional<TokenFile> tokens = TokenFile::open(path, key, progress);
+    if (tokens && tokens->largest_token() >= source.vocabulary) tokens.reset();
+    return tokens;
+  };
+  if (std::optional<TokenFile> tokens = find_cached()) return *std::move(tokens);
+  {
+    const int64_t total = File::open(file).size();
+    const PreparationLock lock(path.string() + ".lock", total, progress);
+    if (std::optional<TokenFile> tokens = find_cached()) return *std::move(tokens);
+
+    TokenFileWriter writer = writing_cache([&] { return TokenFileWriter(path); });
+    tokenize_file(file, kind, tokenizer, source.vocabulary, writer, [&](int64_t done) {
+      lock.report(done);
+      progress(done, total);
+    });
+    if (find_key() != key) {
+      throw InputError("{} changed while it was read; start again once it is complete",
+                       file.string());
+    }
+    writing_cache([&] { writer.commit(key, progress); });
+  }
+  if (std::optional<TokenFile> tokens = find_cached()) return *std::move(tokens);
+  throw Error(
+      "{} does not read back as it was written; set FARSPAN_CACHE to a folder on another "
+      "disk",
+      path.string());
+}
+
+}  // namespace farspan

@@ -1,0 +1,48 @@
+#include "data/cursor.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "base/hash.h"
+
+namespace farspan {
+namespace {
+
+constexpr uint64_t kRowStream = 0x726f7773;  // keeps the order apart from other uses of the seed
+constexpr int kRounds = 8;
+constexpr int kLeastHalfBits = 3;  // narrower halves mix poorly
+
+// A Feistel network permutes a power of four. Applying it again until the result is a row makes it
+// a permutation of the rows (cycle walking).
+uint64_t permute(uint64_t index, uint64_t rows, uint64_t key) {
+  const int half = std::max(kLeastHalfBits, (static_cast<int>(std::bit_width(rows - 1)) + 1) / 2);
+  const uint64_t mask = (uint64_t{1} << half) - 1;
+  do {
+    uint64_t left = index >> half;
+    uint64_t right = index & mask;
+    for (int round = 0; round < kRounds; ++round) {
+      left ^= mix(mix(key, round), right) & mask;
+      std::swap(left, right);
+    }
+    index = left << half | right;
+  } while (index >= rows);
+  return index;
+}
+
+}  // namespace
+
+std::vector<int64_t> RowOrder::take(Cursor& cursor, int64_t count) const {
+  // A cursor lies past the end if it was saved with more data.
+  if (cursor.row >= rows) cursor = {cursor.epoch + 1, 0};
+  const uint64_t key = mix(mix(seed, kRowStream), cursor.epoch);
+  std::vector<int64_t> taken(std::min(count, rows - cursor.row));
+  for (int64_t& row : taken) {
+    row = shuffle ? static_cast<int64_t>(permute(cursor.row, rows, key)) : cursor.row;
+    ++cursor.row;
+  }
+  if (!taken.empty() && cursor.row == rows) cursor = {cursor.epoch + 1, 0};
+  return taken;
+}
+
+}  // namespace farspan

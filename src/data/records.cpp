@@ -1,0 +1,131 @@
+#include "data/records.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "data/text_reader.h"
+
+namespace farspan {
+namespace {
+
+constexpr std::string_view kBlanks = " \t\n";
+constexpr std::string_view kMark = "\xef\xbb\xbf";
+
+// Drops blanks, then `letter` if it is next.
+bool skip(std::string_view& text, char letter) {
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kBlanks)));
+  if (!text.starts_with(letter)) return false;
+  text.remove_prefix(1);
+  return true;
+}
+
+// Prose may open with a bracket or a brace, but hardly with `{"key":`.
+bool starts_as_json(std::string_view text) {
+  skip(text, '[');
+  if (!skip(text, '{') || !skip(text, '"')) return false;
+  text.remove_prefix(std::min(text.size(), text.find_first_of("\"\n")));
+  return skip(text, '"') && skip(text, ':');
+}
+
+}  // namespace
+
+FileKind find_file_kind(const fs::path& path) {
+  TextReader reader(path);
+  std::string_view head = reader.next();
+  while (!head.empty() && head.find_first_not_of(kBlanks) == std::string_view::npos) {
+    head = reader.next();
+  }
+  if (head.empty()) throw InputError("{} is empty; give a file of text or JSONL", path.string());
+
+  std::string extension = path.extension().string();
+  for (char& letter : extension) {
+    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
+  }
+  if (extension == ".jsonl" || extension == ".json" || extension == ".ndjson" ||
+      starts_as_json(head)) {
+    return FileKind::kJson;
+  }
+  if (extension == ".csv" || extension == ".tsv") {
+    throw InputError(
+        "{} is a CSV table, and data must be text or JSONL; convert it, or name it "
+        ".txt to train on it as plain text",
+        path.string());
+  }
+  return FileKind::kText;
+}
+
+RecordSplitter::RecordSplitter(fs::path file, std::function<void(const Record&)> visit)
+    : file_(std::move(file)), visit_(std::move(visit)) {}
+
+void RecordSplitter::push(std::string_view text) {
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (depth_ > 0) {
+      take_inside(text[i]);
+    } else if (text.substr(i).starts_with(kMark)) {
+      i += kMark.size() - 1;  // files that were joined keep their byte-order marks
+    } else if (kBlanks.find(text[i]) == std::string_view::npos) {
+      take_between(text[i]);
+    }
+    if (text[i] == '\n') ++line_;
+  }
+}
+
+void RecordSplitter::take_between(char letter) {
+  if (place_ == Place::kAfterArray) {
+    refuse_line(file_, line_, "text follows the array of rows; give one array, or one row a line");
+  }
+  if (letter == '[' && place_ == Place::kStart) {
+    place_ = Place::kArrayStart;
+  } else if (letter == ']' && (place_ == Place::kArrayStart || place_ == Place::kAfterItem)) {
+    place_ = Place::kAfterArray;
+  } else if (place_ == Place::kAfterItem) {
+    if (letter != ',') refuse_line(file_, line_, "a comma is missing between the array's rows");
+    place_ = Place::kAfterComma;
+  } else if (letter == '{') {
+    place_ = place_ == Place::kStart || place_ == Place::kLines ? Place::kLines : Place::kAfterItem;
+    record_.text.clear();
+    record_.line = line_;
+    take_inside(letter);
+  } else {
+    const bool printable = letter > ' ' && letter <= '~';
+    refuse_line(file_, line_,
+                fmt::format(R"(found {} where a row must start; a row is a JSON object such as )"
+                            R"({{"input_ids": [1, 2, 3]}})",
+                            printable ? fmt::format("'{}'", letter) : "other text"));
+  }
+}
+
+void RecordSplitter::take_inside(char letter) {
+  if (record_.text.size() == kRecordByteLimit) {
+    refuse_line(file_, record_.line,
+                fmt::format("the row does not end within the limit of {}; close or split it",
+                            show_bytes(kRecordByteLimit)));
+  }
+  record_.text += letter;
+  if (in_string_) {
+    if (letter == '\n') {
+      refuse_line(file_, line_, "the line ends inside a JSON string; mend or remove the row");
+    }
+    in_string_ = escaped_ || letter != '"';
+    escaped_ = !escaped_ && letter == '\\';
+  } else if (letter == '"') {
+    in_string_ = true;
+  } else if (letter == '{') {
+    ++depth_;
+  } else if (letter == '}' && --depth_ == 0) {
+    visit_(record_);
+  }
+}
+
+void RecordSplitter::finish() const {
+  if (depth_ > 0)
+    refuse_line(file_, record_.line, "the row has no closing brace; mend or remove it");
+  if (place_ != Place::kLines && place_ != Place::kAfterArray) {
+    refuse_line(file_, line_, "the file ends inside the array of rows; is it cut short?");
+  }
+  if (record_.line == 0) throw InputError("{} is empty: its array has no rows", file_.string());
+}
+
+}  // namespace farspan

@@ -1,0 +1,173 @@
+#include "data/text_tokens.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "data/text_reader.h"
+
+namespace farspan {
+namespace {
+
+constexpr size_t kStretchBytes = 1 << 17;
+constexpr size_t kOverlapBytes = 1 << 12;
+constexpr size_t kBatchBytes = 16 * kStretchBytes;  // tokenizers encode a batch on many threads
+constexpr size_t kSeamlessByteLimit = 4'000'000;
+constexpr size_t kAgreedTokens = 4;
+constexpr size_t kShifts = 256;  // the characters of the longest token
+constexpr size_t kShiftsPerBatch = 8;
+
+size_t shared_start(const std::vector<int32_t>& first, const std::vector<int32_t>& second) {
+  return std::ranges::mismatch(first, second).in1 - first.begin();
+}
+
+size_t shared_end(std::span<const int32_t> first, std::span<const int32_t> second) {
+  return std::mismatch(first.rbegin(), first.rend(), second.rbegin(), second.rend()).first -
+         first.rbegin();
+}
+
+}  // namespace
+
+Tokenizer byte_tokenizer() {
+  return {"bytes", [](const std::vector<std::string>& texts) {
+            std::vector<std::vector<int32_t>> ids;
+            for (const std::string& text : texts) {
+              const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
+              ids.emplace_back(bytes, bytes + text.size());
+            }
+            return ids;
+          }};
+}
+
+TextTokenizer::TextTokenizer(Tokenizer tokenizer, int64_t vocabulary, fs::path file, Emit emit)
+    : tokenizer_(std::move(tokenizer)),
+      vocabulary_(vocabulary),
+      file_(std::move(file)),
+      emit_(std::move(emit)) {}
+
+void TextTokenizer::push(std::string_view text) {
+  text_ += text;
+  if (text_.size() - end_ >= kBatchBytes) encode_buffered();
+}
+
+void TextTokenizer::finish() {
+  encode_buffered();
+  emit_until(ids_.size());
+}
+
+std::vector<TextTokenizer::Ids> TextTokenizer::encode(const std::vector<std::string>& texts) const {
+  if (texts.empty()) return {};
+  std::vector<Ids> ids = tokenizer_.encode(texts);
+  if (ids.size() != texts.size()) {
+    throw Error("the tokenizer gave {} lists of ids for {} texts", ids.size(), texts.size());
+  }
+  return ids;
+}
+
+// The first start of a character at or after `position`, or the end of the text.
+size_t TextTokenizer::character_start(size_t position) const {
+  while (position < text_.size() && static_cast<uint8_t>(text_[position]) >> 6 == 2) ++position;
+  return std::min(position, text_.size());
+}
+
+std::string TextTokenizer::slice(size_t begin, size_t end) const {
+  return text_.substr(begin, end - begin);
+}
+
+int64_t TextTokenizer::line_at(size_t position) const {
+  return first_line_ + std::count(text_.data(), text_.data() + position, '\n');
+}
+
+void TextTokenizer::encode_buffered() {
+  if (end_ == 0) lengthen(character_start(kStretchBytes));
+
+  std::vector<std::pair<size_t, size_t>> stretches;
+  std::vector<std::string> texts;
+  for (size_t seam = end_; seam < text_.size(); seam = stretches.back().second) {
+    const size_t begin = character_start(seam - kOverlapBytes);
+    const size_t end = character_start(seam + kStretchBytes);
+    stretches.emplace_back(begin, end);
+    texts.push_back(slice(begin, seam));
+    texts.push_back(slice(begin, end));
+  }
+  std::vector<Ids> ids = encode(texts);
+  for (size_t i = 0; i < stretches.size(); ++i) {
+    const auto [begin, end] = stretches[i];
+    if (!join(begin, end, ids[2 * i], ids[2 * i + 1]) && !join_shifted(begin, end)) lengthen(end);
+  }
+
+  first_line_ = line_at(begin_);
+  text_.erase(0, begin_);
+  end_ -= std::exchange(begin_, 0);
+}
+
+// See Note [Seams]. On success text_[begin, end), whose ids are `later`, is the latest stretch.
+bool TextTokenizer::join(size_t begin, size_t end, const Ids& overlap, Ids& later) {
+  const size_t from = overlap.size() - shared_end(overlap, std::span(ids_).subspan(emitted_));
+  const size_t to = shared_start(overlap, later);
+  if (from + kAgreedTokens > to) return false;
+  const size_t middle = (from + to) / 2;
+  emit_until(ids_.size() - (overlap.size() - middle));
+  begin_ = begin;
+  end_ = end;
+  ids_ = std::move(later);
+  emitted_ = middle;
+  return true;
+}
+
+// In a long run such as "0000..." every token depends on where the run began, so only some starts
+// of the later stretch fall in step with the earlier.
+bool TextTokenizer::join_shifted(size_t begin, size_t end) {
+  for (size_t tried = 0; tried < kShifts; tried += kShiftsPerBatch) {
+    std::vector<std::string> texts(kShiftsPerBatch);
+    for (std::string& text : texts) {
+      begin = character_start(begin + 1);
+      text = slice(begin, end_);
+    }
+    const std::vector<Ids> overlaps = encode(texts);
+    for (size_t i = 0; i < overlaps.size(); ++i) {
+      if (2 * shared_end(overlaps[i], ids_) <= overlaps[i].size()) continue;
+      const size_t start = end_ - texts[i].size();
+      return join(start, end, overlaps[i], encode({slice(start, end)}).front());
+    }
+  }
+  return false;
+}
+
+void TextTokenizer::lengthen(size_t end) {
+  if (end - begin_ > kSeamlessByteLimit) {
+    refuse_line(file_, line_at(begin_),
+                fmt::format("the tokenizer allows no cut in the next {} of text; split the file",
+                            show_bytes(kSeamlessByteLimit)));
+  }
+  end_ = end;
+  ids_ = std::move(encode({slice(begin_, end_)}).front());
+  emitted_ = std::min(emitted_, ids_.size());
+}
+
+void TextTokenizer::emit_until(size_t count) {
+  const std::span<const int32_t> ids = std::span(ids_).subspan(emitted_, count - emitted_);
+  for (const int32_t id : ids) {
+    if (id < 0 || id >= vocabulary_) refuse_id(id);
+  }
+  emit_(ids);
+  emitted_ = count;
+}
+
+// Ids carry no offsets, so the line is found by bisecting for the shortest text that has the id.
+void TextTokenizer::refuse_id(int32_t id) const {
+  size_t low = begin_;
+  size_t high = end_;
+  while (low + 1 < high) {
+    const size_t middle = (low + high) / 2;
+    const Ids ids = encode({slice(begin_, character_start(middle))}).front();
+    (std::ranges::find(ids, id) == ids.end() ? low : high) = middle;
+  }
+  refuse_line(file_, line_at(low),
+              fmt::format("the text gives token {}, outside the model's vocabulary of 0 to {}; put "
+                          "the model's own tokenizer.json in its folder",
+                          id, vocabulary_ - 1));
+}
+
+}  // namespace farspan

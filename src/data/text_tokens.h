@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/file.h"
+#include "data/dataset.h"
+
+namespace farspan {
+
+// Each byte is its own id.
+Tokenizer byte_tokenizer();
+
+// Gives the ids that a tokenizer would give for a whole text, in bounded memory.
+//
+// Note [Seams]: a cut disturbs the tokens near it, so the text is encoded in stretches that
+// overlap, and each overlap is also encoded alone. The overlap ends where the earlier stretch ends
+// and starts where the later one starts, which lines up all three lists of ids with no need for
+// offsets. Where all three agree neither cut is felt, and there the stretches are joined.
+class TextTokenizer {
+ public:
+  using Emit = std::function<void(std::span<const int32_t>)>;
+
+  TextTokenizer(Tokenizer tokenizer, int64_t vocabulary, fs::path file, Emit emit);
+
+  void push(std::string_view text);  // whole UTF-8 characters
+  void finish();
+
+ private:
+  using Ids = std::vector<int32_t>;
+
+  std::vector<Ids> encode(const std::vector<std::string>& texts) const;
+  size_t character_start(size_t position) const;
+  std::string slice(size_t begin, size_t end) const;
+  int64_t line_at(size_t position) const;
+
+  void encode_buffered();
+  bool join(size_t begin, size_t end, const Ids& overlap, Ids& later);
+  bool join_shifted(size_t begin, size_t end);
+  void lengthen(size_t end);
+  void emit_until(size_t count);
+  [[noreturn]] void refuse_id(int32_t id) const;
+
+  Tokenizer tokenizer_;
+  int64_t vocabulary_;
+  fs::path file_;
+  Emit emit_;
+
+  std::string text_;
+  int64_t first_line_ = 1;  // of text_
+  // The latest stretch is text_[begin_, end_). Its ids before `emitted_` are dealt with.
+  size_t begin_ = 0;
+  size_t end_ = 0;
+  Ids ids_;
+  size_t emitted_ = 0;
+};
+
+}  // namespace farspan

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/file.h"
+
+namespace farspan {
+
+// Raise this whenever the layout changes, or the tokens that some input gives.
+constexpr uint64_t kTokenFileVersion = 1;
+
+using ByteProgress = std::function<void(int64_t done, int64_t total)>;
+
+// A hash of the first `bytes` of a file. Only a large file reports progress.
+uint64_t hash_file(const File& file, int64_t bytes, uint64_t seed, const ByteProgress& progress);
+
+// A memory-mapped list of token sequences: all of a text as one, or one for each record.
+// The file holds each sequence's ids and labels, a table of where those end, and a checksummed
+// trailer. Copies share the map.
+class TokenFile {
+ public:
+  struct Sequence {
+    std::span<const int32_t> ids;
+    std::span<const int32_t> labels;  // as many as ids
+  };
+
+  // Nothing if the file is missing, damaged, or was written with another key.
+  static std::optional<TokenFile> open(const fs::path& path, uint64_t key,
+                                       const ByteProgress& progress);
+
+  int64_t size() const { return std::ssize(ends_) / 2; }
+  Sequence sequence(int64_t index) const;
+  int64_t largest_token() const { return largest_token_; }
+
+ private:
+  TokenFile() = default;
+
+  std::shared_ptr<const void> map_;
+  std::span<const int32_t> values_;
+  std::span<const int64_t> ends_;  // of the ids, then of the labels, of each sequence
+  int64_t largest_token_ = 0;
+};
+
+// Writes a token file, which appears whole at commit() or not at all. One writer a path at a time.
+// It keeps 16 bytes a sequence in memory.
+class TokenFileWriter {
+ public:
+  explicit TokenFileWriter(const fs::path& path);
+  TokenFileWriter(const TokenFileWriter&) = delete;
+  TokenFileWriter& operator=(const TokenFileWriter&) = delete;
+  ~TokenFileWriter();
+
+  void add_ids(std::span<const int32_t> ids);
+  // With no labels, the ids are their own.
+  void end_sequence(std::span<const int32_t> labels);
+  void commit(uint64_t key, const ByteProgress& progress);
+
+ private:
+  void append(std::span<const int32_t> values);
+  void write(std::span<const std::byte> bytes);
+
+  fs::path path_;
+  File draft_;
+  int64_t written_ = 0;  // bytes
+  int64_t values_ = 0;
+  int32_t largest_token_ = 0;
+  std::vector<int32_t> buffer_;
+  std::vector<int64_t> ends_;
+};
+
+}  // namespace farspan
