@@ -10,6 +10,7 @@ struct Endpoint {
   std::string host;  // a name or an IP address, with no brackets
   uint16_t port = 0;
   std::string text() const;  // "host:port", "[::1]:port"
+  bool operator==(const Endpoint&) const = default;
 };
 
 // Reads "host:port" or "[::1]:port", or a bare "host", "::1" or "[::1]" with `port` beside it.

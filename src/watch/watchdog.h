@@ -15,8 +15,9 @@ namespace farspan {
 struct Verdict {
   std::string message;
   int status = 1;  // the exit status
-  // True on one rank of each host, its lowest that is neither dead nor silent, so that a host
-  // prints the message once.
+  // True on one rank of each host, its lowest that is neither dead, silent nor finished, so that a
+  // host prints the message once. Before start(), and for its own error while rank 0 does not
+  // answer, every rank speaks.
   bool speaker = true;
 };
 
@@ -30,12 +31,13 @@ class Watchdog {
     std::chrono::milliseconds timeout{};
     int launcher = 0;  // if not 0, the parent process, whose end ends the job
     // Called at most once, on the watchdog's thread. Threads that are blocked in a transfer cannot
-    // be woken, so the command ends the process here.
+    // be woken, so the command ends the process here. It must not throw or call the watchdog.
     std::function<void(const Verdict&)> on_verdict;
   };
 
-  // The launcher is watched from here on.
+  // The launcher is watched from here on, and a wait that makes no progress ends at the time-out.
   Watchdog(Options options, std::shared_ptr<Activity> activity);
+  // Gives no verdict. Without finish(), the other ranks see a death.
   ~Watchdog();
 
   // Rank 0's port, and a random number that its peers must present.
@@ -43,7 +45,7 @@ class Watchdog {
   uint64_t token() const;
 
   // Starts watching the other ranks. `hosts` names each rank's host; ranks on one host have equal
-  // names.
+  // names. Returns when this rank has reached rank 0's host, or after on_verdict.
   void start(const std::string& first_address, uint16_t port, uint64_t token,
              std::vector<std::string> hosts);
 
@@ -51,7 +53,8 @@ class Watchdog {
   // A `symptom`, such as a broken transfer, becomes the verdict only if no cause shows in a moment.
   void fail(const std::string& message, int status, bool symptom);
 
-  // This rank is done, and its exit is no death. Rank 0 goes on watching until all are done.
+  // This rank is done, and its exit is no death. Rank 0 waits here, as it would for a transfer,
+  // until all are done or on_verdict has returned.
   void finish();
 
  private:

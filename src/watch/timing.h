@@ -1,0 +1,48 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+
+namespace farspan {
+
+// A span of time, or a reading of an AwakeClock.
+using Millis = std::chrono::milliseconds;
+
+// A host that acknowledges nothing for this long is dead.
+constexpr Millis kHostPatience{7000};
+// How long the first cause waits for ranks that have the same one.
+constexpr Millis kGatherTime{200};
+// How long a symptom waits for a cause.
+constexpr Millis kSymptomTime{2000};
+// How long a rank stays for its last words to be acknowledged.
+constexpr Millis kDeliveryTime{1500};
+// How long a failed rank waits for rank 0's verdict, once that is due.
+constexpr Millis kAnswerTime{2000};
+
+static_assert(kHostPatience + kGatherTime + kDeliveryTime < std::chrono::seconds(9),
+              "a death ends the job within 10 s, and keep-alive probes are a second apart");
+
+// Three heartbeats a second, and at least ten in a time-out.
+constexpr Millis beat_interval(Millis timeout) {
+  return std::clamp(timeout / 10, Millis(20), Millis(333));
+}
+
+// Counts the time during which this process ran. A long gap between two readings means that it was
+// stopped and could hear no one, so the gap must not count against others.
+class AwakeClock {
+ public:
+  AwakeClock(Millis real, Millis timeout) : real_(real), longest_gap_(2 * beat_interval(timeout)) {}
+
+  Millis read(Millis real) {
+    awake_ += std::min(real - real_, longest_gap_);
+    real_ = real;
+    return awake_;
+  }
+
+ private:
+  Millis real_;
+  Millis longest_gap_;
+  Millis awake_{0};
+};
+
+}  // namespace farspan
