@@ -1,0 +1,62 @@
+#include "data/cursor.h"
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <array>
+
+namespace farspan {
+namespace {
+
+using testing::ElementsAre;
+
+std::vector<int64_t> rows_at(const RowOrder& order, Cursor cursor, int64_t count) {
+  return order.take(cursor, count);
+}
+
+// Checkpoints depend on these values.
+TEST(RowOrder, NeverChanges) {
+  EXPECT_THAT(rows_at({10, 0}, {}, 10), ElementsAre(4, 0, 7, 2, 1, 9, 8, 6, 5, 3));
+  EXPECT_THAT(rows_at({1000, 42}, {3, 500}, 4), ElementsAre(763, 262, 99, 149));
+  EXPECT_THAT(rows_at({1'000'000'000'000, 7}, {}, 2), ElementsAre(492798723507, 211672638572));
+}
+
+TEST(RowOrder, TakesEachRowOnceAnEpochWhateverTheBatch) {
+  for (const int64_t rows : {1, 2, 3, 63, 64, 65, 256, 257, 5000}) {
+    const RowOrder order{rows, 5};
+    std::vector<int64_t> taken;
+    Cursor cursor;
+    while (cursor.epoch == 0) std::ranges::copy(order.take(cursor, 7), std::back_inserter(taken));
+    EXPECT_EQ(cursor, (Cursor{1, 0}));
+    EXPECT_EQ(taken, rows_at(order, {}, rows));
+    std::ranges::sort(taken);
+    EXPECT_EQ(taken, rows_at({rows, 5, false}, {}, rows));
+  }
+}
+
+TEST(RowOrder, UnshuffledEndsAnEpochWithAShortBatch) {
+  const RowOrder order{5, 0, false};
+  Cursor cursor;
+  EXPECT_THAT(order.take(cursor, 3), ElementsAre(0, 1, 2));
+  EXPECT_THAT(order.take(cursor, 3), ElementsAre(3, 4));
+  EXPECT_THAT(order.take(cursor, 3), ElementsAre(0, 1, 2));
+  EXPECT_EQ(cursor, (Cursor{1, 3}));
+}
+
+TEST(RowOrder, ACursorPastTheEndStartsTheNextEpoch) {
+  Cursor cursor{2, 9};
+  EXPECT_THAT((RowOrder{5, 0, false}.take(cursor, 2)), ElementsAre(0, 1));
+  EXPECT_EQ(cursor, (Cursor{3, 2}));
+}
+
+TEST(RowOrder, EveryRowIsAsLikelyToComeFirst) {
+  const RowOrder order{5, 1};
+  std::array<int, 5> firsts{};
+  for (Cursor cursor; cursor.epoch < 2500; ++cursor.epoch)
+    ++firsts.at(rows_at(order, cursor, 1)[0]);
+  // Binomial, with mean 500 and deviation 20.
+  for (const int count : firsts) EXPECT_NEAR(count, 500, 5 * 20);
+}
+
+}  // namespace
+}  // namespace farspan
