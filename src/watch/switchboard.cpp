@@ -82,6 +82,7 @@ class Switchboard::Impl {
     };
     asio::error_code error;
     const tcp::endpoint remote(asio::ip::make_address(endpoint.host, error), endpoint.port);
+    // NOLINTNEXTLINE(bugprone-unused-return-value): it repeats the error argument.
     if (!error) line->socket.open(remote.protocol(), error);
     if (error) {
       on_connect(error);
@@ -104,6 +105,7 @@ class Switchboard::Impl {
     const auto found = lines_.find(id);
     if (found == lines_.end()) return false;
     asio::error_code ignored;
+    // NOLINTNEXTLINE(bugprone-unused-return-value): it repeats the error argument.
     found->second->socket.close(ignored);
     lines_.erase(found);
     callers_.erase(id);

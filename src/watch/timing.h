@@ -22,9 +22,9 @@ constexpr Millis kAnswerTime{2000};
 static_assert(kHostPatience + kGatherTime + kDeliveryTime < std::chrono::seconds(9),
               "a death ends the job within 10 s, and keep-alive probes are a second apart");
 
-// Three heartbeats a second, and at least ten in a time-out.
+// Five heartbeats in two seconds, or more to fit ten in a time-out.
 constexpr Millis beat_interval(Millis timeout) {
-  return std::clamp(timeout / 10, Millis(20), Millis(333));
+  return std::clamp(timeout / 10, Millis(20), Millis(400));
 }
 
 // Counts the time during which this process ran. A long gap between two readings means that it was

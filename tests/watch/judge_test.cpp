@@ -15,7 +15,7 @@ using testing::Optional;
 using testing::StartsWith;
 
 template <typename Text>
-auto says(Text text, int status = 1, bool speaker = true) {
+auto says(const Text& text, int status = 1, bool speaker = true) {
   return Optional(FieldsAre(text, status, speaker));
 }
 
