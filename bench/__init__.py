@@ -1,0 +1,1 @@
+"""Benchmarks of Farspan beside PyTorch. Run `python -m bench --help` from the root."""

@@ -1,0 +1,97 @@
+"""What is trained, and by whom."""
+
+import json
+import random
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+# Each row holds one id more, which is only predicted.
+POSITIONS = 256
+LEARNING_RATE = 3e-4
+
+
+@dataclass(frozen=True)
+class Llama:
+    """A model's shape, in the words of config.json."""
+
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    vocab_size: int
+    tie_word_embeddings: bool
+
+    def parameters(self) -> int:
+        width = self.hidden_size
+        key_width = width // self.num_attention_heads * self.num_key_value_heads
+        layer = width * (2 * width + 2 * key_width + 3 * self.intermediate_size + 2)
+        tables = 1 if self.tie_word_embeddings else 2
+        return self.num_hidden_layers * layer + tables * self.vocab_size * width + width
+
+    def config(self) -> dict[str, object]:
+        return asdict(self) | {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "hidden_act": "silu",
+            "max_position_embeddings": POSITIONS + 1,
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 10000.0,
+        }
+
+
+BENCH_MODEL = Llama(384, 1024, 6, 6, 6, 4096, tie_word_embeddings=False)
+SMOLLM2_135M = Llama(576, 1536, 30, 9, 3, 49152, tie_word_embeddings=True)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A model and its batches of random tokens. The default is the bench job."""
+
+    model: Llama = BENCH_MODEL
+    batch: int = 8  # rows a step, over all replicas
+    micro_batch: int = 4  # rows a replica: the whole of its share, in one pass
+
+    def write(self, folder: Path, steps: int) -> list[str]:
+        """Writes the model and the data, and returns the flags that every trainer takes."""
+        model, data = folder / "model", folder / "rows.jsonl"
+        model.mkdir()
+        (model / "config.json").write_text(json.dumps(self.model.config()))
+        generator = random.Random(0)
+        with data.open("w") as file:
+            for _ in range(steps * self.batch):
+                ids = generator.choices(range(self.model.vocab_size), k=POSITIONS + 1)
+                print(json.dumps({"input_ids": ids}), file=file)
+        flags = {
+            "model": model,
+            "data": data,
+            "steps": steps,
+            "batch": self.batch,
+            "micro-batch": self.micro_batch,
+            "lr": LEARNING_RATE,
+            "clip": 1.0,
+        }
+        return [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """A command that is one rank of a job, takes Job's flags and writes OUT/metrics.jsonl."""
+
+    name: str
+    command: tuple[str, ...]
+    steady_steps: int  # how many to time
+
+
+FARSPAN_TRAIN = (sys.executable, "-m", "farspan", "train", "--device", "cpu", "--threads", "1")
+
+
+def farspan(flags: str) -> Trainer:
+    fixed = f"--dtype fp32 --seq-len {POSITIONS + 1} --no-shuffle"
+    return Trainer(f"farspan {flags}", (*FARSPAN_TRAIN, *fixed.split(), *flags.split()), 8)
+
+
+def peer(name: str, flags: str, steady_steps: int = 3) -> Trainer:
+    script = Path(__file__).with_name("peers.py")
+    return Trainer(name, (sys.executable, str(script), *flags.split()), steady_steps)

@@ -1,0 +1,104 @@
+"""What 8-bit wires cost in held-out loss.
+
+A seed fixes the initial weights and the data order in every layout, so runs are compared in pairs.
+"""
+
+import json
+import math
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean, stdev
+
+from bench.job import FARSPAN_TRAIN
+from bench.measure import TIMEOUT_SECONDS, announce, read_metrics, scratch
+from bench.ranks import RunError, start_local, wait
+from bench.report import Report
+
+SEEDS = range(1, 6)
+ROW_LENGTH = 128
+RECIPE = f"--model tiny --steps 400 --batch 8 --seq-len {ROW_LENGTH} --lr 3e-3 --warmup 20"
+EXACT, SHARDED, SPLIT = "--wire exact", "--zero 3 --wire 8bit", "--tp 2 --wire 8bit"
+SMOOTHING_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """For each seed."""
+
+    curves: list[list[float]]
+    held_out: list[float]
+
+    def mean_curve(self) -> list[float]:
+        """The mean over seeds and over each stretch of SMOOTHING_STEPS."""
+        starts = range(0, len(self.curves[0]), SMOOTHING_STEPS)
+        return [fmean(fmean(c[at : at + SMOOTHING_STEPS]) for c in self.curves) for at in starts]
+
+
+def train_seeds(flags: str, training: Path, held_out: Path) -> Outcome:
+    with scratch() as folder:
+        outs = [folder / f"seed-{seed}" for seed in SEEDS]
+        for seed, out in zip(SEEDS, outs, strict=True):
+            announce(f"farspan {flags} --seed {seed}")
+            command = [*FARSPAN_TRAIN, *f"{RECIPE} {flags} --seed {seed}".split()]
+            command += ["--data", str(training), "--out", str(out)]
+            with start_local(command, folder, 2) as ranks:
+                wait(ranks, TIMEOUT_SECONDS)
+
+        # In a process of its own: a child's peak memory starts from its parent's, so PyTorch in
+        # this one would spoil the other suites.
+        script = Path(__file__).with_name("held_out.py")
+        models = [str(out / "model") for out in outs]
+        command = [sys.executable, str(script), str(held_out), str(ROW_LENGTH), *models]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode != 0:
+            raise RunError(f"transformers could not evaluate the models:\n{result.stderr}")
+        curves = [[line["loss"] for line in read_metrics(out)] for out in outs]
+        return Outcome(curves, json.loads(result.stdout))
+
+
+def draw(outcomes: dict[str, Outcome], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    # Text stays text, and the same curves give the same file.
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "farspan", "font.size": 9})
+    figure, (losses, gaps) = plt.subplots(1, 2, figsize=(8, 2.8), layout="constrained")
+    exact = outcomes[EXACT].mean_curve()
+    steps = [SMOOTHING_STEPS * (index + 1) for index in range(len(exact))]
+    for (flags, outcome), style in zip(outcomes.items(), ("-", "--", ":"), strict=True):
+        curve = outcome.mean_curve()
+        losses.plot(steps, curve, style, label=flags)
+        gaps.plot(steps, [100 * (a / b - 1) for a, b in zip(curve, exact, strict=True)], style)
+    losses.set(xlabel="step", title=f"Training loss, mean of {len(SEEDS)} seeds")
+    gaps.set(xlabel="step", title="Difference from exact, %")
+    losses.legend(frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def quality(report: Report, text: Path, chart: Path) -> None:
+    with scratch() as folder:
+        training, held_out = folder / "training.txt", folder / "held-out.txt"
+        content = text.read_text(encoding="utf-8")
+        cut = len(content) * 9 // 10
+        training.write_text(content[:cut], encoding="utf-8")
+        held_out.write_text(content[cut:], encoding="utf-8")
+        outcomes = {f: train_seeds(f, training, held_out) for f in (EXACT, SHARDED, SPLIT)}
+
+    exact = outcomes[EXACT].held_out
+    rows = [[EXACT, f"{fmean(exact):.4f}", "", ""]]
+    for flags in (SHARDED, SPLIT):
+        losses = outcomes[flags].held_out
+        gaps = [100 * (a - b) / fmean(exact) for a, b in zip(losses, exact, strict=True)]
+        error = stdev(gaps) / math.sqrt(len(gaps))
+        rows.append([flags, f"{fmean(losses):.4f}", f"{fmean(gaps):+.3f}%", f"{error:.3f}%"])
+        if flags == SHARDED:
+            report.at_most(f"{flags}: held-out loss, % from exact", abs(fmean(gaps)), 0.25)
+    report.table(
+        f"`{RECIPE}` on 2 ranks and {len(SEEDS)} seeds; the last tenth of {text.name} is held out",
+        ["Flags", "Mean held-out loss", "Paired difference from exact", "Standard error"],
+        rows,
+        {flags: asdict(outcome) for flags, outcome in outcomes.items()},
+    )
+    draw(outcomes, chart)
+    print(f"The training curves are in {chart}\n")
