@@ -35,17 +35,13 @@ farspan_folder(train TORCH USES farspan_model farspan_store)
 farspan_folder(cli TORCH USES farspan_train CLI11::CLI11 tomlplusplus::tomlplusplus)
 
 # The wire formats give the same bytes on every target only if no multiply and add are fused.
-if(EXISTS ${PROJECT_SOURCE_DIR}/src/codec/codec.cpp)
-  target_compile_options(farspan_codec PRIVATE -O3 -ffp-contract=off)
-endif()
+target_compile_options(farspan_codec PRIVATE -O3 -ffp-contract=off)
+set_source_files_properties(src/cli/arguments.cpp PROPERTIES
+  COMPILE_DEFINITIONS FARSPAN_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)
 
-if(EXISTS ${PROJECT_SOURCE_DIR}/python/CMakeLists.txt)
-  add_subdirectory(python)
-endif()
+add_subdirectory(python)
 if(FARSPAN_DEVELOP)
   enable_testing()
   add_subdirectory(tests)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/bench/CMakeLists.txt)
-    add_subdirectory(bench)
-  endif()
+  add_subdirectory(bench)
 endif()

@@ -100,7 +100,22 @@ void File::write_at(int64_t offset, const void* data, size_t size) const {
   }
 }
 
-void File::sync() const {
+void File::truncate(int64_t size) const {
+  if (::ftruncate(descriptor_, size) != 0) fail_to_write(path_);
+}
+
+void File::sync(const std::function<void()>& on_progress) const {
+  constexpr int64_t kPart = int64_t{16} << 20;
+  constexpr unsigned kAndWait =
+      SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+  for (int64_t offset = 0, end = on_progress ? size() : 0; offset < end; offset += kPart) {
+    // The kernel reports a failed write once, so it cannot be left for fsync to find.
+    if (::sync_file_range(descriptor_, offset, kPart, kAndWait) != 0 && errno != ENOSYS &&
+        errno != EINVAL) {
+      fail_to_write(path_);
+    }
+    on_progress();
+  }
   if (::fsync(descriptor_) != 0) fail_to_write(path_);
 }
 

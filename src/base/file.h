@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 
@@ -31,7 +32,9 @@ class File {
   // All of `size` bytes, or an error.
   void read_at(int64_t offset, void* data, size_t size) const;
   void write_at(int64_t offset, const void* data, size_t size) const;
-  void sync() const;
+  void truncate(int64_t size) const;
+  // `on_progress` is called as parts reach the disk, so that a slow one is not taken for a stall.
+  void sync(const std::function<void()>& on_progress = {}) const;
 
   // An exclusive lock that lasts while the file is open. False if another holds it.
   bool try_lock() const;

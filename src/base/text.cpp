@@ -56,16 +56,16 @@ std::string show_ranks(const std::vector<int>& ranks) {
   return text;
 }
 
-std::string show_by_rank(const std::vector<std::string>& values) {
+std::string show_by_rank(const std::vector<std::string>& values, const std::vector<int>& ranks) {
   std::map<std::string, std::vector<int>> holders;
-  for (size_t rank = 0; rank < values.size(); ++rank) {
-    holders[values[rank]].push_back(static_cast<int>(rank));
+  for (size_t i = 0; i < values.size(); ++i) {
+    holders[values[i]].push_back(ranks.empty() ? static_cast<int>(i) : ranks.at(i));
   }
   std::string text;
-  for (size_t rank = 0; rank < values.size(); ++rank) {
-    const std::vector<int>& ranks = holders[values[rank]];
-    if (ranks.front() != static_cast<int>(rank)) continue;
-    text += fmt::format("{}{}: {}", text.empty() ? "" : "; ", show_ranks(ranks), values[rank]);
+  for (const std::string& value : values) {
+    const auto group = holders.extract(value);
+    if (!group) continue;
+    text += fmt::format("{}{}: {}", text.empty() ? "" : "; ", show_ranks(group.mapped()), value);
   }
   return text;
 }

@@ -16,7 +16,9 @@ std::string show_list(const std::vector<std::string>& items, const std::string& 
 // "rank 3", "ranks 0-2, 5". `ranks` is sorted.
 std::string show_ranks(const std::vector<int>& ranks);
 
-// Groups ranks that have the same value: "ranks 0-2: a; rank 3: b".
-std::string show_by_rank(const std::vector<std::string>& values);
+// Groups ranks that have the same value: "ranks 0-2: a; rank 3: b". Value i is that of ranks[i],
+// or of rank i if there are none.
+std::string show_by_rank(const std::vector<std::string>& values,
+                         const std::vector<int>& ranks = {});
 
 }  // namespace farspan

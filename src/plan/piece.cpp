@@ -23,7 +23,9 @@ int64_t count_of(const Shape& shape) {
 
 Region Region::whole(Shape shape) {
   const int64_t count = count_of(shape);
-  return {shape, Shape(shape.size(), 0), shape, 0, count};
+  Region region{shape, Shape(shape.size(), 0), {}, 0, count};
+  region.extent = std::move(shape);
+  return region;
 }
 
 Region Region::slice(Shape shape, int dimension, int64_t start, int64_t length) {

@@ -1,0 +1,160 @@
+#include "base/options.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <numeric>
+#include <sstream>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace farspan {
+namespace {
+
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts;
+  std::istringstream stream(text + separator);
+  for (std::string part; std::getline(stream, part, separator);) parts.push_back(part);
+  return parts;
+}
+
+// Reads the words of one option into a field of any type.
+struct Reader {
+  const Option& option;
+  const std::vector<std::string>& words;
+  const std::string& where;
+
+  [[noreturn]] void refuse(const std::string& rule) const {
+    throw InputError("{} is '{}'; it must be {}", where, fmt::join(words, " "), rule);
+  }
+
+  const std::string& only_word() const {
+    if (words.size() != 1) refuse("one value");
+    return words[0];
+  }
+
+  template <typename Number>
+  Number number(const std::string& word) const {
+    Number value{};
+    const char* end = word.data() + word.size();
+    const auto [stop, error] = std::from_chars(word.data(), end, value);
+    const auto wide = static_cast<double>(value);
+    if (error == std::errc() && stop == end && wide >= option.least && wide <= option.most) {
+      return value;
+    }
+    const char* kind = std::is_integral_v<Number> ? "a whole number" : "a number";
+    refuse(option.most < 1e15 || (std::isfinite(wide) && wide > option.most)
+               ? fmt::format("{} from {} to {}", kind, option.least, option.most)
+               : fmt::format("{} of at least {}", kind, option.least));
+  }
+
+  void operator()(bool& value) const {
+    if (only_word() != "true" && only_word() != "false") refuse("true or false");
+    value = only_word() == "true";
+  }
+  void operator()(int64_t& value) const { value = number<int64_t>(only_word()); }
+  void operator()(double& value) const { value = number<double>(only_word()); }
+  void operator()(std::string& value) const {
+    const std::vector<std::string> choices = split(option.value, '|');
+    if (choices.size() > 1 && std::ranges::find(choices, only_word()) == choices.end()) {
+      refuse(show_list(choices, "or"));
+    }
+    if (only_word().empty()) refuse("a name that is not empty");
+    value = only_word();
+  }
+  void operator()(std::vector<std::string>& value) const { value = words; }
+  void operator()(std::vector<double>& value) const {
+    value.clear();
+    for (const std::string& word : words) {
+      for (const std::string& part : split(word, ',')) value.push_back(number<double>(part));
+    }
+  }
+};
+
+std::string toml_string(const std::string& text) {
+  std::string result = "\"";
+  for (const char letter : text) {
+    if (letter == '"' || letter == '\\') result += '\\';
+    const bool control = static_cast<unsigned char>(letter) < 0x20 || letter == 0x7f;
+    result += control ? fmt::format("\\u{:04x}", int{letter}) : std::string(1, letter);
+  }
+  return result + "\"";
+}
+
+struct Writer {
+  const Option& option;
+
+  std::string operator()(bool value) const { return value ? "true" : "false"; }
+  std::string operator()(int64_t value) const {
+    return static_cast<double>(value) < option.least ? "" : std::to_string(value);
+  }
+  std::string operator()(double value) const { return fmt::format("{}", value); }
+  std::string operator()(const std::string& value) const {
+    return value.empty() ? "" : toml_string(value);
+  }
+  template <typename Item>
+  std::string operator()(const std::vector<Item>& values) const {
+    std::vector<std::string> items;
+    items.reserve(values.size());
+    for (const Item& value : values) items.push_back((*this)(value));
+    return items.empty() ? "" : fmt::format("[{}]", fmt::join(items, ", "));
+  }
+};
+
+size_t edit_distance(const std::string& from, const std::string& to) {
+  std::vector<size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    size_t diagonal = row[0]++;
+    for (size_t i = 1; i < row.size(); ++i) {
+      const size_t replaced = diagonal + (letter == to[i - 1] ? 0 : 1);
+      diagonal = row[i];
+      row[i] = std::min({replaced, row[i] + 1, row[i - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+void Option::set(Options& options, const std::vector<std::string>& words,
+                 const std::string& where) const {
+  std::visit([&](auto member) { Reader{*this, words, where}(options.*member); }, field);
+}
+
+std::string Option::show(const Options& options) const {
+  return std::visit([&](auto member) { return Writer{*this}(options.*member); }, field);
+}
+
+std::string show_options(const Options& options) {
+  std::string text;
+  for (const Option& option : option_table()) {
+    const std::string value = option.show(options);
+    if (!value.empty()) text += fmt::format("{} = {}\n", option.name, value);
+  }
+  return text;
+}
+
+std::map<std::string, std::string> settings_of(const Options& options, Scope scope) {
+  std::map<std::string, std::string> settings;
+  for (const Option& option : option_table()) {
+    if (option.scope < scope) continue;
+    const std::string value = option.show(options);
+    settings[fmt::format("--{}", option.name)] = value.empty() ? "not given" : value;
+  }
+  return settings;
+}
+
+std::string suggestion(const std::string& typed, const std::vector<std::string>& names) {
+  const auto distance = [&](const std::string& name) {
+    return typed.starts_with(name) || name.starts_with(typed) ? 2 : edit_distance(typed, name);
+  };
+  const auto nearest = std::ranges::min_element(names, {}, distance);
+  if (nearest == names.end() || distance(*nearest) > 2) return "";
+  return fmt::format("; did you mean {}?", *nearest);
+}
+
+}  // namespace farspan

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace farspan {
+
+// Every setting of every command. The table in options.cpp gives each its name, help and limits.
+// Where 0 or "" is no value of a setting, it stands for one that is worked out later.
+struct Options {
+  std::string model;
+  std::vector<std::string> data;
+  std::string out;
+  std::vector<std::string> eval_data;
+  int64_t eval_every = 0;
+
+  int64_t steps = 0;
+  int64_t epochs = 0;
+  int64_t batch = 8;
+  int64_t seq_len = 0;
+  bool no_shuffle = false;
+  int64_t seed = 0;
+
+  std::string optimizer = "adamw";
+  double lr = 1e-4;
+  std::string lr_schedule = "cosine";
+  int64_t warmup = 0;
+  int64_t decay_steps = 0;
+  double lr_floor = 0.1;
+  double weight_decay = 0;
+  double clip = 1;
+  double norm_type = 2;
+
+  int64_t nproc = 0;
+  int64_t tp = 1;
+  int64_t zero = 0;
+  int64_t shard_ranks = 0;
+  std::vector<double> shares;
+  int64_t micro_batch = 0;
+  bool recompute = false;
+  bool keep_inputs = false;
+
+  std::string wire = "exact";
+  std::string grad_wire;
+  std::string weight_wire;
+  std::string activation_wire;
+  double bucket_mb = 8;
+  double prefetch_mb = 16;
+  bool no_overlap = false;
+
+  std::string device = "auto";
+  std::string dtype = "auto";
+  int64_t threads = 0;
+
+  int64_t save_every = 1000;
+  int64_t keep_checkpoints = 2;
+  bool force_resume = false;
+  int64_t restarts = 0;
+  double timeout = 300;
+};
+
+// Who must agree on a setting.
+enum class Scope : uint8_t {
+  kRank,         // nobody; files are compared by their content instead
+  kJob,          // the ranks of a job
+  kMathematics,  // those, and a run that resumes it
+};
+
+struct Option {
+  using Field =
+      std::variant<bool Options::*, int64_t Options::*, double Options::*, std::string Options::*,
+                   std::vector<std::string> Options::*, std::vector<double> Options::*>;
+
+  const char* name;  // the flag without its dashes, and the key in a config file
+  Field field;
+  const char* value;  // how help shows it; "a|b" lists the only choices of a string
+  const char* section;
+  Scope scope;
+  const char* help;
+  double least = 0;
+  double most = 1e15;
+
+  bool is_switch() const { return std::holds_alternative<bool Options::*>(field); }
+  bool takes_files() const {
+    return std::holds_alternative<std::vector<std::string> Options::*>(field);
+  }
+
+  // Throws InputError for a value that is not allowed. `where` is the flag, or the file and key.
+  void set(Options& options, const std::vector<std::string>& words, const std::string& where) const;
+  // As a value of a config file. Empty if it has none yet.
+  std::string show(const Options& options) const;
+};
+
+std::span<const Option> option_table();
+
+// A config file with every setting that has a value.
+std::string show_options(const Options& options);
+
+// The settings of at least that scope, by flag.
+std::map<std::string, std::string> settings_of(const Options& options, Scope scope);
+
+// "; did you mean X?" if one of `names` is close to `typed`, else nothing.
+std::string suggestion(const std::string& typed, const std::vector<std::string>& names);
+
+}  // namespace farspan

@@ -1,0 +1,222 @@
+#include "comm/collectives.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+namespace farspan {
+namespace {
+
+// Who talks to whom between hosts. Unless there are several hosts and one has several ranks, each
+// rank stands for a host of its own, which makes every route direct.
+class Routes {
+ public:
+  explicit Routes(const Group& group) : host_of_(group.size()) {
+    std::map<int, std::vector<int>> by_host;
+    for (int rank = 0; rank < group.size(); ++rank) {
+      by_host[group.members()[rank].host].push_back(rank);
+    }
+    two_levels_ = by_host.size() > 1 && std::ssize(by_host) < group.size();
+    if (two_levels_) {
+      for (const auto& [host, ranks] : by_host) hosts_.push_back(ranks);
+    } else {
+      for (int rank = 0; rank < group.size(); ++rank) hosts_.push_back({rank});
+    }
+    for (size_t host = 0; host < hosts_.size(); ++host) {
+      for (const int rank : hosts_[host]) host_of_[rank] = host;
+    }
+  }
+
+  bool two_levels() const { return two_levels_; }
+  const std::vector<std::vector<int>>& hosts() const { return hosts_; }
+  const std::vector<int>& mates(int rank) const { return hosts_[host_of_[rank]]; }
+  bool together(int a, int b) const { return host_of_[a] == host_of_[b]; }
+
+  // The rank of `host` that handles the part of `owner`.
+  int agent(const std::vector<int>& host, int owner) const {
+    return together(host.front(), owner) ? owner : host[owner % host.size()];
+  }
+
+ private:
+  std::vector<std::vector<int>> hosts_;
+  std::vector<size_t> host_of_;
+  bool two_levels_;
+};
+
+Coding coding_in(const Group& group, const Parcel& parcel) {
+  return group.size() > 1 ? parcel.coding : Coding{};
+}
+
+// The second level of an all-gather: agents hand what came from other hosts to their mates.
+void spread_in_host(const Group& group, const Routes& routes, const std::vector<Parcel>& parcels) {
+  const int me = group.rank();
+  std::vector<int> others = routes.mates(me);
+  std::erase(others, me);
+  std::vector<Outgoing> outgoing;
+  std::vector<Incoming> incoming;
+  for (const Parcel& parcel : parcels) {
+    for (int owner = 0; owner < group.size(); ++owner) {
+      if (routes.together(me, owner)) continue;
+      const at::Tensor& part = parcel.parts[owner];
+      const int agent = routes.agent(routes.mates(me), owner);
+      if (agent == me) {
+        outgoing.push_back({part, {}, others});
+      } else {
+        incoming.push_back({part, Wire::kExact, part.scalar_type(), agent});
+      }
+    }
+  }
+  group.exchange(outgoing, incoming);
+}
+
+// The first level of a reduce-scatter. Returns the parcels with this host's sum in each part that
+// this rank is the agent of, and the other parts undefined.
+std::vector<Parcel> sum_in_host(const Group& group, const Routes& routes,
+                                std::vector<Parcel> parcels) {
+  const int me = group.rank();
+  std::vector<Outgoing> outgoing;
+  std::vector<Incoming> incoming;
+  for (Parcel& parcel : parcels) {
+    const bool without_own = !parcel.parts[me].defined();
+    const at::ScalarType dtype = parcel.parts[me == 0 ? 1 : 0].scalar_type();
+    for (int owner = 0; owner < group.size(); ++owner) {
+      const at::Tensor part = std::exchange(parcel.parts[owner], {});
+      const int agent = routes.agent(routes.mates(me), owner);
+      if (part.defined()) outgoing.push_back({part, {}, {agent}});
+      if (agent != me) continue;
+      at::Tensor& sum = parcel.parts[owner];
+      for (const int mate : routes.mates(me)) {
+        if (without_own && mate == me && owner == me) continue;
+        const bool add = sum.defined();
+        if (!add) sum = at::empty((owner == me ? parcel.mine : part).sizes(), at::kFloat);
+        incoming.push_back({sum, Wire::kExact, dtype, mate, add});
+      }
+    }
+  }
+  group.exchange(outgoing, incoming);
+  return parcels;
+}
+
+}  // namespace
+
+void all_gather(const Group& group, const std::vector<Parcel>& parcels) {
+  const Routes routes(group);
+  const int me = group.rank();
+  std::vector<Outgoing> outgoing;
+  std::vector<Incoming> incoming;
+  for (const Parcel& parcel : parcels) {
+    const Coding coding = coding_in(group, parcel);
+    const at::Tensor& own = parcel.parts.at(me);
+    const bool in_place = own.defined() && coding.wire == Wire::kExact &&
+                          own.const_data_ptr() == parcel.mine.const_data_ptr();
+    const bool skip_own = !own.defined() || in_place;
+
+    Outgoing& out = outgoing.emplace_back(Outgoing{parcel.mine, coding, {}});
+    for (int peer = 0; peer < group.size(); ++peer) {
+      if (peer == me && skip_own) continue;
+      const bool together = routes.together(me, peer);
+      if (together || routes.agent(routes.mates(peer), me) == peer) out.to.push_back(peer);
+      if (together || routes.agent(routes.mates(me), peer) == me) {
+        incoming.push_back({parcel.parts.at(peer), coding.wire, parcel.mine.scalar_type(), peer});
+      }
+    }
+  }
+  group.exchange(outgoing, incoming);
+  if (routes.two_levels()) spread_in_host(group, routes, parcels);
+}
+
+void reduce_scatter(const Group& group, const std::vector<Parcel>& parcels, Arrival arrival) {
+  const Routes routes(group);
+  const int me = group.rank();
+  const std::vector<Parcel> local =
+      routes.two_levels() ? sum_in_host(group, routes, parcels) : parcels;
+  std::vector<Outgoing> outgoing;
+  std::vector<Incoming> incoming;
+  for (const Parcel& parcel : local) {
+    at::ScalarType dtype = at::kFloat;
+    for (int owner = 0; owner < group.size(); ++owner) {
+      const at::Tensor& part = parcel.parts.at(owner);
+      if (!part.defined()) continue;
+      dtype = part.scalar_type();
+      outgoing.push_back({part, owner == me ? Coding{} : parcel.coding, {owner}});
+    }
+    bool add = arrival == Arrival::kAdd;
+    for (const std::vector<int>& host : routes.hosts()) {
+      const int agent = routes.agent(host, me);
+      if (agent == me && !parcel.parts[me].defined()) continue;
+      const Wire wire = agent == me ? Wire::kExact : parcel.coding.wire;
+      incoming.push_back({parcel.mine, wire, dtype, agent, std::exchange(add, true)});
+    }
+  }
+  group.exchange(outgoing, incoming);
+}
+
+void all_reduce(const Group& group, const std::vector<Summand>& summands) {
+  if (group.size() == 1) return;
+  std::vector<Parcel> parcels;
+  for (const Summand& summand : summands) {
+    // Parts end where blocks do, so a value's scale does not depend on the number of ranks.
+    const int64_t count = summand.values.numel();
+    const int64_t blocks = (count + kBlockValues - 1) / kBlockValues;
+    const auto cut = [&](int rank) { return blocks * rank / group.size() * kBlockValues; };
+    Tensors parts;
+    parts.reserve(group.size());
+    for (int rank = 0; rank < group.size(); ++rank) {
+      parts.push_back(summand.values.slice(0, cut(rank), cut(rank + 1)));
+    }
+    parcels.push_back({parts, parts[group.rank()], summand.coding});
+  }
+  reduce_scatter(group, parcels);
+  all_gather(group, parcels);
+}
+
+namespace {
+
+// For a few bytes, one direct round beats two levels. `sizes` has each rank's byte count.
+std::vector<std::string> all_gather_bytes(const Group& group, const std::string& mine,
+                                          const std::vector<int64_t>& sizes) {
+  Outgoing out{at::empty({std::ssize(mine)}, at::kByte), {}, {}};
+  std::copy(mine.begin(), mine.end(), static_cast<char*>(out.values.data_ptr()));
+  std::vector<Incoming> incoming;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    out.to.push_back(rank);
+    incoming.push_back({at::empty({sizes[rank]}, at::kByte), Wire::kExact, at::kByte, rank});
+  }
+  group.exchange({out}, incoming);
+  std::vector<std::string> all;
+  all.reserve(incoming.size());
+  for (const Incoming& in : incoming) {
+    const auto* first = static_cast<const char*>(in.values.const_data_ptr());
+    all.emplace_back(first, first + in.values.numel());
+  }
+  return all;
+}
+
+}  // namespace
+
+std::vector<std::vector<double>> all_gather_numbers(const Group& group,
+                                                    const std::vector<double>& mine) {
+  const std::string bytes(reinterpret_cast<const char*>(mine.data()), mine.size() * sizeof(double));
+  std::vector<std::vector<double>> all;
+  for (const std::string& theirs :
+       all_gather_bytes(group, bytes, std::vector<int64_t>(group.size(), std::ssize(bytes)))) {
+    std::memcpy(all.emplace_back(mine.size()).data(), theirs.data(), theirs.size());
+  }
+  return all;
+}
+
+std::vector<std::string> all_gather_text(const Group& group, const std::string& mine) {
+  std::vector<int64_t> sizes;
+  for (const auto& size : all_gather_numbers(group, {static_cast<double>(mine.size())})) {
+    sizes.push_back(static_cast<int64_t>(size[0]));
+  }
+  return all_gather_bytes(group, mine, sizes);
+}
+
+void barrier(const Group& group) {
+  all_gather_numbers(group, {0});
+}
+
+}  // namespace farspan

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string_view>
+
+#include "codec/codec.h"
+#include "watch/activity.h"
+
+namespace farspan {
+
+// What one rank's transfers cost, shared by its groups and lanes.
+struct Meter {
+  std::shared_ptr<Activity> activity = std::make_shared<Activity>();
+  std::atomic<int64_t> step = 0;
+  std::atomic<int64_t> sent_bytes = 0;
+  std::atomic<int64_t> saved_bytes = 0;  // that exact wires would have sent besides
+  std::atomic<int64_t> wait_nanoseconds = 0;
+
+  // Tells the watchdog which operation of the current step this rank has entered.
+  void enter(std::string_view operation);
+};
+
+// Counts its lifetime as compute that was stalled on transfers.
+class Stall {
+ public:
+  explicit Stall(Meter& meter) : meter_(meter) {}
+  Stall(const Stall&) = delete;
+  Stall& operator=(const Stall&) = delete;
+  ~Stall() {
+    const std::chrono::nanoseconds spent = std::chrono::steady_clock::now() - start_;
+    meter_.wait_nanoseconds += spent.count();
+  }
+
+ private:
+  Meter& meter_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+// The rounding that a wire has added to what this rank sent.
+class ErrorTally {
+ public:
+  void add(SquaredError sample);
+  // The sums since the last call.
+  SquaredError take();
+
+ private:
+  std::mutex mutex_;
+  SquaredError sums_;
+};
+
+// A wire, and where its error is counted, if anywhere.
+struct Coding {
+  Wire wire = Wire::kExact;
+  std::shared_ptr<ErrorTally> tally;
+};
+
+}  // namespace farspan

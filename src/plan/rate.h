@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+
+namespace farspan {
+
+// The learning rate rises in a line to `peak` at step `warmup`, falls to `floor` times that at the
+// step after `decay_steps`, and stays there.
+struct RateSchedule {
+  enum class Kind : uint8_t { kCosine, kLinear, kConstant };
+  Kind kind = Kind::kCosine;
+  double peak = 0;
+  double floor = 0;
+  int64_t warmup = 0;
+  int64_t decay_steps = 0;
+
+  // Steps count from 1.
+  double at(int64_t step) const;
+};
+
+}  // namespace farspan

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+
+#include "comm/group.h"
+#include "plan/layout.h"
+
+namespace farspan {
+
+struct ShardSettings {
+  // What is cut into shards: 1 the optimizer's state, 2 gradients too, 3 weights too.
+  int zero = 0;
+  Coding gradients;
+  Coding weights;
+  at::ScalarType dtype = at::kFloat;  // of compute; masters and sums are fp32
+  int64_t bucket_bytes = 8'000'000;
+  int64_t prefetch_bytes = 16'000'000;
+  // The caller's code runs the same units on every rank by construction. Ranks then compare their
+  // histories once a step, instead of paying a round trip before every transfer.
+  bool lockstep = false;
+};
+
+// One rank's groups, as Layout defines them. The default is a job of one rank.
+struct Groups {
+  Group job;
+  Group tensor = job;
+  Group replicas = job;
+  Group shards = job;
+  Group copies = job;
+
+  static Groups make(const Layout& layout, const Group& job, const GroupFactory& factory);
+};
+
+}  // namespace farspan

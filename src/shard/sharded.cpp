@@ -1,0 +1,318 @@
+#include "shard/sharded.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/error.h"
+#include "plan/buckets.h"
+
+namespace farspan {
+
+Sharded::Sharded(std::vector<Unit> units, const ShardSettings& settings, Groups groups)
+    : settings_(settings),
+      groups_(std::move(groups)),
+      anchor_(at::zeros({0}).requires_grad_()),
+      submit_([this](const std::string& operation, std::function<void()> job) {
+        return submit(operation, std::move(job));
+      }),
+      lane_(groups_.job.meter()) {
+  if (groups_.shards.size() == 1) settings_.zero = 0;
+  for (Unit& unit : units) units_.push_back({std::move(unit)});
+  make_buckets();
+  lookahead_ = make_lookahead();
+}
+
+void Sharded::make_buckets() {
+  for (UnitState& unit : units_) unit.buckets.resize(unit.parameters.size());
+  for (const bool trainable : {true, false}) {
+    std::vector<std::vector<int64_t>> bytes;
+    std::vector<std::vector<size_t>> places;  // in the unit's list of parameters
+    for (const UnitState& unit : units_) {
+      bytes.emplace_back();
+      places.emplace_back();
+      for (size_t i = 0; i < unit.parameters.size(); ++i) {
+        if (unit.parameters[i]->trainable() != trainable) continue;
+        bytes.back().push_back(unit.parameters[i]->room() * int64_t{sizeof(float)});
+        places.back().push_back(i);
+      }
+    }
+    for (const auto& members : plan_buckets(bytes, settings_.bucket_bytes, settings_.zero < 3)) {
+      BucketState state;
+      std::vector<Parameter*> parameters;
+      for (const auto& [unit, index] : members) {
+        parameters.push_back(units_[unit].parameters[places[unit][index]]);
+        units_[unit].buckets[places[unit][index]] = buckets_.size();
+        if (state.units.empty() || state.units.back() != unit) state.units.push_back(unit);
+      }
+      std::string name = units_[state.units.back()].name;
+      if (state.units.size() > 1) name += " to " + units_[state.units.front()].name;
+      state.bucket = std::make_unique<Bucket>(name, parameters, settings_, groups_);
+      for (Slice& slice : state.bucket->slices()) slices_.push_back(std::move(slice));
+      buckets_.push_back(std::move(state));
+    }
+  }
+}
+
+Lookahead Sharded::make_lookahead() const {
+  std::vector<int64_t> bytes(units_.size());
+  for (const BucketState& state : buckets_) {
+    bytes[state.units.front()] += state.bucket->weight_bytes();
+  }
+  return {bytes, settings_.prefetch_bytes};
+}
+
+Pending Sharded::submit(const std::string& operation, std::function<void()> job) {
+  history_.add(operation);
+  if (settings_.lockstep) return lane_.submit(operation, std::move(job));
+  return lane_.submit(operation,
+                      [history = history_, replicas = groups_.replicas, job = std::move(job)] {
+                        history.compare(replicas);
+                        job();
+                      });
+}
+
+void Sharded::acquire(int unit, bool backward) {
+  UnitState& state = units_[unit];
+  ++state.readers;
+  if (settings_.zero == 3) {
+    history_.add((backward ? "backward of " : "forward of ") + state.name);
+    const bool training = last_.has_value() || c10::GradMode::is_enabled();
+    if (!last_) horizon_ = training ? Lookahead::Horizon::kPass : Lookahead::Horizon::kForward;
+    lookahead_.saw({unit, backward}, training);
+    for (const size_t index : state.buckets) buckets_[index].bucket->start_gather(submit_);
+    arrange_weights();
+  } else {
+    gather_everything();
+  }
+  for (const size_t index : state.buckets) buckets_[index].bucket->await_weights();
+}
+
+// Below level 3 whole weights last, so all are fetched at once, in one order whatever a rank runs.
+void Sharded::gather_everything() {
+  for (auto state = buckets_.rbegin(); state != buckets_.rend(); ++state) {
+    state->bucket->start_gather(submit_);
+  }
+}
+
+void Sharded::release(int unit) {
+  --units_[unit].readers;
+  if (settings_.zero == 3) arrange_weights();
+}
+
+// Holds the weights that are being read or soon will be, and no others.
+void Sharded::arrange_weights() {
+  const std::vector<int> ahead = lookahead_.ahead(horizon_);
+  for (const BucketState& state : buckets_) {
+    const int unit = state.units.front();
+    if (units_[unit].readers == 0 && std::ranges::find(ahead, unit) == ahead.end()) {
+      state.bucket->release();
+    }
+  }
+  for (const int unit : ahead) {
+    for (const size_t index : units_[unit].buckets) buckets_[index].bucket->start_gather(submit_);
+  }
+  int64_t held = 0;
+  for (const BucketState& state : buckets_) {
+    if (state.bucket->holds_weights()) held += state.bucket->weight_bytes();
+  }
+  peak_gathered_ = std::max(peak_gathered_, held);
+}
+
+// Note [Unit boundaries]: a call is bracketed by two autograd nodes. Autograd runs the newest ready
+// node first, so the node of leave() runs before all of the call's own, and that of enter() after
+// them. An edge from one to the other makes both run whichever parameters the call used, so the
+// transfers that they launch are the same on every rank.
+
+// Returns the values of the unit's parameters, and then the token for that edge.
+Tensors Sharded::enter(const std::shared_ptr<Call>& call) {
+  const UnitState& unit = units_[call->unit];
+  Tensors values = differentiable({anchor_}, [&] {
+    Traced traced{{}, {}, [this, call](const Tensors&, const Tensors& gradients) {
+                    finish_call(*call, gradients);
+                    return Tensors{};
+                  }};
+    for (size_t i = 0; i < unit.parameters.size(); ++i) {
+      traced.outputs.push_back(buckets_[unit.buckets[i]].bucket->value_of(*unit.parameters[i]));
+    }
+    traced.outputs.push_back(at::zeros({0}));
+    return traced;
+  });
+  for (size_t i = 0; i < unit.parameters.size(); ++i) {
+    if (!unit.parameters[i]->trainable()) values[i] = values[i].detach();
+  }
+  return values;
+}
+
+Tensors Sharded::leave(const std::shared_ptr<Call>& call, const at::Tensor& token,
+                       Tensors outputs) {
+  const auto is_traced = [](const at::Tensor& t) { return t.defined() && t.requires_grad(); };
+  Tensors traced;
+  std::ranges::copy_if(outputs, std::back_inserter(traced), is_traced);
+  if (traced.empty() || !c10::GradMode::is_enabled()) return outputs;
+  call->open = true;
+  ++units_[call->unit].open_calls;
+
+  Tensors inputs = traced;
+  inputs.push_back(token);
+  const Tensors results = differentiable(inputs, [&] {
+    // New tensors, not views: editing one in place must not cut this node out of the graph.
+    for (at::Tensor& output : traced) output = output.tensor_data();
+    return Traced{traced, {}, [this, call](const Tensors&, const Tensors& gradients) {
+                    if (!last_) throw Error("a sharded model needs its own backward()");
+                    call->reading = call->reads_in_backward;
+                    if (call->reading) acquire(call->unit, true);
+                    return gradients;
+                  }};
+  });
+  auto next = results.begin();
+  for (at::Tensor& output : outputs) {
+    if (is_traced(output)) output = *next++;
+  }
+  return outputs;
+}
+
+Tensors Sharded::run(int unit, const Tensors& inputs, const TensorFunction& function,
+                     Backward backward) {
+  const std::vector<Parameter*>& parameters = units_.at(unit).parameters;
+  groups_.job.meter()->activity->tick();
+  acquire(unit, false);
+  const auto call = std::make_shared<Call>(Call{unit, backward != Backward::kNeedsNothing});
+  Tensors arguments = enter(call);
+  const at::Tensor token = arguments.back();
+  arguments.pop_back();
+  arguments.insert(arguments.end(), inputs.begin(), inputs.end());
+
+  const TensorFunction with_weights = [parameters, function](const Tensors& all) {
+    const auto first_input = all.begin() + std::ssize(parameters);
+    const Loan loan(parameters, {all.begin(), first_input});
+    return function({first_input, all.end()});
+  };
+  Tensors outputs = backward == Backward::kRecomputes ? recomputed(arguments, with_weights)
+                                                      : with_weights(arguments);
+  release(unit);
+  return leave(call, token, std::move(outputs));
+}
+
+void Sharded::finish_call(Call& call, const Tensors& gradients) {
+  UnitState& unit = units_[call.unit];
+  for (size_t i = 0; i < unit.parameters.size(); ++i) {
+    if (gradients[i].defined()) unit.parameters[i]->gradient().add_(gradients[i]);
+  }
+  unit.visited = true;
+  groups_.job.meter()->activity->tick();
+  if (std::exchange(call.open, false)) unit.open_calls = std::max(0, unit.open_calls - 1);
+  if (std::exchange(call.reading, false)) release(call.unit);
+  send_ready(false);
+}
+
+void Sharded::send_ready(bool everything) {
+  const auto finished = [&](int unit) {
+    return units_[unit].visited && units_[unit].open_calls == 0;
+  };
+  for (BucketState& state : buckets_) {
+    if (state.sent || !state.bucket->trainable()) continue;
+    if (!everything && !std::ranges::all_of(state.units, finished)) {
+      // Below level 3 ranks may run different units, so buckets leave in one fixed order.
+      if (settings_.zero < 3) return;
+      continue;
+    }
+    state.sent = true;
+    state.bucket->start_reduce(submit_, last_.value_or(true));
+    if (settings_.zero < 2) continue;
+
+    // A whole gradient is held until it has been sent, so backward may not outrun the link far.
+    reducing_.push_back(state.bucket.get());
+    const auto held = [&] {
+      return std::transform_reduce(reducing_.begin(), reducing_.end(), int64_t{0}, std::plus<>(),
+                                   [](const Bucket* bucket) { return bucket->gradient_bytes(); });
+    };
+    while (reducing_.size() > 2 && held() > settings_.prefetch_bytes) {
+      reducing_.front()->await_reduce();
+      reducing_.pop_front();
+    }
+  }
+}
+
+void Sharded::backward(const at::Tensor& loss, bool last) {
+  last_ = last;
+  horizon_ = last ? Lookahead::Horizon::kPass : Lookahead::Horizon::kNextPass;
+  if (loss.defined() && loss.requires_grad()) loss.backward();
+  // A rank that ran no unit still owes the others its part of their gathers.
+  if (settings_.zero < 3) gather_everything();
+  send_ready(true);
+  last_.reset();
+  lookahead_.end_pass();
+  for (UnitState& unit : units_) unit.visited = false;
+  for (BucketState& state : buckets_) state.sent = false;
+  if (!last) return;
+
+  rest();
+  for (UnitState& unit : units_) unit.open_calls = 0;
+  sum_shared_pieces();
+}
+
+void Sharded::rest() {
+  if (!settings_.lockstep) submit("end of the step", [] {}).wait();
+  for (const BucketState& state : buckets_) {
+    state.bucket->await_reduce();
+    state.bucket->await_weights();
+    state.bucket->release();
+  }
+  reducing_.clear();
+}
+
+// Pieces that several ranks of the tensor-parallel group hold, all in one transfer.
+void Sharded::sum_shared_pieces() const {
+  if (groups_.tensor.size() == 1) return;
+  std::vector<Outgoing> outgoing;
+  std::vector<Incoming> incoming;
+  for (const Slice& slice : slices_) {
+    const RankSpan holders = slice.piece.holders;
+    if (holders.count == 1 || !slice.gradient.defined()) continue;
+    Outgoing& out = outgoing.emplace_back(Outgoing{slice.gradient, {}, {}});
+    for (int rank = holders.first; rank < holders.first + holders.count; ++rank) {
+      out.to.push_back(rank);
+      incoming.push_back({slice.gradient, Wire::kExact, at::kFloat, rank, rank > holders.first});
+    }
+  }
+  Meter& meter = *groups_.tensor.meter();
+  meter.enter("sum the gradients of replicated weights");
+  const Stall stall(meter);
+  groups_.tensor.exchange(outgoing, incoming);
+}
+
+void Sharded::masters_changed() {
+  for (const BucketState& state : buckets_) state.bucket->masters_changed();
+}
+
+void Sharded::clear_gradients() {
+  for (const BucketState& state : buckets_) state.bucket->clear_gradients();
+  history_ = {};
+}
+
+std::optional<std::string> Sharded::non_finite_gradient() const {
+  for (const BucketState& state : buckets_) {
+    if (auto name = state.bucket->non_finite_gradient()) return name;
+  }
+  return std::nullopt;
+}
+
+int64_t Sharded::transient_bytes() const {
+  int64_t bytes = 0;
+  for (const BucketState& state : buckets_) bytes += state.bucket->transient_bytes();
+  return bytes;
+}
+
+Bucket::Footprint Sharded::footprint() const {
+  Bucket::Footprint total;
+  for (const BucketState& state : buckets_) {
+    total.weights += state.bucket->footprint().weights;
+    total.gradients += state.bucket->footprint().gradients;
+  }
+  return total;
+}
+
+}  // namespace farspan
