@@ -1,0 +1,123 @@
+#include "model/attention.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/tensor.h>
+
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "base/hash.h"
+#include "shard/differentiable.h"
+#include "split/dropout.h"
+
+namespace farspan {
+namespace {
+
+// Turns each pair (x[i], x[i + half]) by its angle, or back again if `sign` is -1.
+at::Tensor turn(const at::Tensor& heads, const at::Tensor& cosines, const at::Tensor& sines,
+                double sign) {
+  const at::Tensor result = at::empty(heads.sizes(), heads.options());
+  const Tensors in = heads.chunk(2, -1);
+  Tensors out = result.chunk(2, -1);
+  at::mul_out(out[0], in[0], cosines).addcmul_(in[1], sines, -sign);
+  at::mul_out(out[1], in[1], cosines).addcmul_(in[0], sines, sign);
+  return result;
+}
+
+at::Tensor rotate(const at::Tensor& heads, const Packing& packing) {
+  return differentiable({heads}, [&] {
+    return Traced{{turn(heads, packing.cosines, packing.sines, 1)},
+                  {packing.cosines, packing.sines},
+                  [](const Tensors& saved, const Tensors& gradients) {
+                    return Tensors{turn(gradients[0], saved[0], saved[1], -1)};
+                  }};
+  })[0];
+}
+
+// The fused kernels draw from a generator, so dropout takes the long way. [row, head, token,
+// width].
+at::Tensor attend_with_dropout(const at::Tensor& queries, const at::Tensor& keys,
+                               const at::Tensor& values, double probability,
+                               std::span<const uint64_t> row_keys, AttentionPlace place) {
+  const int64_t heads = queries.size(1);
+  const int64_t length = queries.size(2);
+  std::vector<uint64_t> streams;
+  for (const uint64_t row : row_keys) {
+    for (int64_t head = 0; head < heads; ++head) {
+      const uint64_t stream = mix(mix(row, place.layer), place.first_head + head);
+      for (int64_t query = 0; query < length; ++query) streams.push_back(mix(stream, query));
+    }
+  }
+  const auto for_each_head = [&](const at::Tensor& grouped) {
+    return grouped.repeat_interleave(heads / grouped.size(1), 1);
+  };
+  const at::Tensor future = at::ones({length, length}, queries.options().dtype(at::kBool)).triu(1);
+  const at::Tensor scores = queries.matmul(for_each_head(keys).mT()) / std::sqrt(queries.size(3));
+  const at::Tensor weights = scores.masked_fill(future, -std::numeric_limits<double>::infinity())
+                                 .softmax(-1, at::kFloat)
+                                 .to(queries.scalar_type());
+  return dropout(weights, probability, streams).matmul(for_each_head(values));
+}
+
+}  // namespace
+
+Packing::Packing(const ModelConfig& config, std::vector<int64_t> row_lengths,
+                 std::vector<uint64_t> row_keys, at::TensorOptions options)
+    : lengths(std::move(row_lengths)), keys(std::move(row_keys)) {
+  std::vector<float> positions;
+  for (const int64_t length : lengths) {
+    for (int64_t i = 0; i < length; ++i) positions.push_back(static_cast<float>(i));
+  }
+  tokens = std::ssize(positions);
+  const at::Tensor angles =
+      at::tensor(positions).view({-1, 1, 1}) * at::tensor(config.rotary_frequencies);
+  cosines = angles.cos().to(options);
+  sines = angles.sin().to(options);
+}
+
+at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                  const Packing& packing, double dropout_probability, AttentionPlace place) {
+  // Neighbouring rows of one length go through the kernel together.
+  std::vector<int64_t> run_rows;
+  std::vector<int64_t> run_tokens;
+  for (size_t row = 0; row < packing.lengths.size(); ++row) {
+    if (row == 0 || packing.lengths[row] != packing.lengths[row - 1]) {
+      run_rows.push_back(0);
+      run_tokens.push_back(0);
+    }
+    ++run_rows.back();
+    run_tokens.back() += packing.lengths[row];
+  }
+  const auto runs_of = [&](const at::Tensor& packed) {
+    Tensors runs = run_rows.size() == 1 ? Tensors{packed} : packed.split_with_sizes(run_tokens);
+    for (size_t i = 0; i < runs.size(); ++i) {
+      runs[i] = runs[i].unflatten(0, {run_rows[i], -1}).transpose(1, 2);
+    }
+    return runs;
+  };
+  const Tensors query_runs = runs_of(rotate(queries, packing));
+  const Tensors key_runs = runs_of(rotate(keys, packing));
+  // A copy, or backward would keep the unrotated queries and keys that share its memory.
+  const Tensors value_runs = runs_of(values.clone(at::MemoryFormat::Contiguous));
+
+  Tensors results;
+  for (size_t i = 0, row = 0; i < run_rows.size(); row += run_rows[i++]) {
+    const at::Tensor result =
+        dropout_probability > 0 && !packing.keys.empty()
+            ? attend_with_dropout(query_runs[i], key_runs[i], value_runs[i], dropout_probability,
+                                  std::span(packing.keys).subspan(row, run_rows[i]), place)
+            : at::scaled_dot_product_attention(query_runs[i], key_runs[i], value_runs[i], {}, 0,
+                                               /*is_causal=*/true, {}, /*enable_gqa=*/true);
+    results.push_back(result.transpose(1, 2).reshape({run_tokens[i], -1}));
+  }
+  return results.size() == 1 ? results[0] : at::cat(results);
+}
+
+}  // namespace farspan

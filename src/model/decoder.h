@@ -1,0 +1,35 @@
+#pragma once
+
+#include "model/attention.h"
+#include "model/config.h"
+#include "model/weights.h"
+#include "split/sequence.h"
+
+namespace farspan {
+
+// The mathematics of a decoder, one unit at a time. Between units, `hidden` is this rank's part of
+// the packed tokens, [token, width].
+class Decoder {
+ public:
+  Decoder(ModelConfig config, TensorGroup& group);
+
+  const ModelConfig& config() const { return config_; }
+  const DecoderWeights& weights() const { return weights_; }
+
+  at::Tensor embedding(const at::Tensor& tokens) const;
+  // The last one ends with the final norm.
+  at::Tensor block(int64_t layer, const at::Tensor& hidden, const Packing& packing) const;
+  // See cross_entropy() in split/vocabulary.h.
+  at::Tensor loss(const at::Tensor& hidden, const at::Tensor& targets, double scale) const;
+
+ private:
+  at::Tensor norm(const Parameter& weight, const at::Tensor& hidden) const;
+  at::Tensor attention(int64_t layer, const at::Tensor& hidden, const Packing& packing) const;
+  at::Tensor mlp(const BlockWeights& block, const at::Tensor& hidden, int64_t tokens) const;
+
+  ModelConfig config_;
+  TensorGroup& group_;
+  DecoderWeights weights_;
+};
+
+}  // namespace farspan

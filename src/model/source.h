@@ -1,0 +1,41 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "format/safetensors.h"
+#include "model/config.h"
+#include "shard/bucket.h"
+
+namespace farspan {
+
+// A model as the user gave it, checked and ready to load.
+struct ModelSource {
+  ModelConfig config;
+  // What goes beside the weights in an export: config.json and the tokenizer's files, by name.
+  std::map<std::string, std::string> assets;
+  WeightIndex weights;  // by the model's own names; empty: to be initialised from a seed
+  std::optional<fs::path> tokenizer;  // tokenizer.json
+  std::vector<std::string> warnings;
+
+  static ModelSource tiny();
+  // Throws InputError unless the folder's tensors are exactly those that its config.json describes.
+  static ModelSource open(const fs::path& folder);
+
+  // Of the mathematics, and of samples of every tensor.
+  uint64_t fingerprint() const;
+
+  // Gives the masters their first values, reading only those. They do not depend on the layout.
+  void fill(const std::vector<Slice>& slices, uint64_t seed, Activity& activity) const;
+};
+
+constexpr int64_t kAssetByteLimit = int64_t{256} << 20;
+
+// The files of a Hugging Face folder that open() reads, besides the weights. Any may be absent but
+// config.json.
+const std::vector<std::string>& asset_names();
+
+}  // namespace farspan

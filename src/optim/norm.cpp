@@ -1,0 +1,86 @@
+#include "optim/norm.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "comm/collectives.h"
+
+namespace farspan {
+namespace {
+
+// fp32 sums stay accurate over runs this short; their norms are then combined in fp64.
+constexpr int64_t kNormRun = 2048;
+constexpr int64_t kRunsAtOnce = 256;
+
+// Of each row. Powers are taken of values scaled to at most 1, or a large p would underflow.
+at::Tensor scaled_norms(const at::Tensor& rows, double p) {
+  const at::Tensor largest = at::linalg_vector_norm(rows, INFINITY, {1}, true).to(at::kDouble);
+  if (std::isinf(p)) return largest.flatten();
+  const at::Tensor scale = largest.masked_fill(largest.eq(0), 1);
+  return at::linalg_vector_norm(rows / scale, p, {1}).mul_(scale.flatten());
+}
+
+void add_run_norms(const at::Tensor& values, double p, Tensors& norms) {
+  const auto add = [&](const at::Tensor& rows) {
+    if (rows.numel() == 0) return;
+    norms.push_back(p == 2 ? at::linalg_vector_norm(rows, 2, {1}).to(at::kDouble)
+                           : scaled_norms(rows, p));
+  };
+  const int64_t runs = values.numel() / kNormRun;
+  for (const at::Tensor& rows :
+       values.narrow(0, 0, runs * kNormRun).view({runs, kNormRun}).split(kRunsAtOnce)) {
+    add(rows);
+  }
+  add(values.slice(0, runs * kNormRun).unsqueeze(0));
+}
+
+double norm_of_norms(const at::Tensor& norms, double p) {
+  return scaled_norms(norms.unsqueeze(0), p).item<double>();
+}
+
+double own_norm(const Sharded& model, double p) {
+  const Groups& groups = model.groups();
+  Tensors norms{at::zeros({1}, at::kDouble)};
+  for (const Slice& slice : model.slices()) {
+    if (!slice.gradient.defined() || slice.piece.holders.first != groups.tensor.rank()) continue;
+    // Ranks with copies of a shard each take a part of it.
+    const Interval part =
+        even_part(slice.gradient.numel(), groups.copies.size(), groups.copies.rank());
+    add_run_norms(slice.gradient.narrow(0, part.start, part.length), p, norms);
+  }
+  return norm_of_norms(at::cat(norms), p);
+}
+
+}  // namespace
+
+GlobalNorm global_norm(const Sharded& model, double p, const std::vector<double>& riders) {
+  const Groups& groups = model.groups();
+  std::vector<double> mine{own_norm(model, p), model.history().fingerprint()};
+  mine.insert(mine.end(), riders.begin(), riders.end());
+  groups.job.meter()->enter("gather the gradient norm");
+  const auto all = all_gather_numbers(groups.job, mine);
+
+  for (const Group::Member& replica : groups.replicas.members()) {
+    if (all[replica.job_rank][1] != mine[1]) model.history().explain(groups.replicas);
+  }
+  GlobalNorm result;
+  std::vector<double> norms;
+  for (const std::vector<double>& theirs : all) {
+    norms.push_back(theirs[0]);
+    result.riders.emplace_back(theirs.begin() + 2, theirs.end());
+  }
+  result.norm = norm_of_norms(at::tensor(norms), p);
+  return result;
+}
+
+double clip_factor(double norm, double limit) {
+  return limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1.0;
+}
+
+}  // namespace farspan

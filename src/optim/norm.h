@@ -1,0 +1,22 @@
+#pragma once
+
+#include <vector>
+
+#include "shard/sharded.h"
+
+namespace farspan {
+
+struct GlobalNorm {
+  double norm = 0;  // the same on every rank; not finite if any gradient is not
+  std::vector<std::vector<double>> riders;  // by rank of the job
+};
+
+// The p-norm of the job's gradient (p may be infinity), in which every value counts once.
+// It is the step's one job-wide round trip, so `riders` are gathered with it, and the replicas'
+// histories are compared.
+GlobalNorm global_norm(const Sharded& model, double p, const std::vector<double>& riders = {});
+
+// What gradients are multiplied by, as in torch.nn.utils.clip_grad_norm_. A `limit` of 0 is none.
+double clip_factor(double norm, double limit);
+
+}  // namespace farspan

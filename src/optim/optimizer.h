@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "format/manifest.h"
+#include "shard/sharded.h"
+
+namespace farspan {
+
+struct OptimizerSettings {
+  enum class Kind : uint8_t { kAdamW, kSgd };
+  Kind kind = Kind::kAdamW;
+  double weight_decay = 0;  // spares tensors of fewer than two dimensions
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+};
+
+// Some of what a run must keep to go on.
+struct StatePart {
+  Piece piece;
+  Role role;
+  at::Tensor values;  // flat
+};
+
+// Updates the masters of this rank's slices.
+class Optimizer {
+ public:
+  Optimizer(Sharded& model, const OptimizerSettings& settings);
+
+  // Uses each gradient times `factor`. `update` counts from 1. A parameter that no rank used is
+  // not touched.
+  void step(double rate, double factor, int64_t update);
+
+  // The masters and their moments.
+  std::vector<StatePart> state() const;
+  int64_t moment_bytes() const;
+
+ private:
+  Sharded& model_;
+  OptimizerSettings settings_;
+  // By slice; undefined where there are none.
+  Tensors first_moments_;
+  Tensors second_moments_;
+};
+
+}  // namespace farspan
