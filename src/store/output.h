@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "comm/group.h"
+
+namespace farspan {
+
+// A job's claim on its output folder. Ranks may see one folder or, on hosts that share no file
+// system, several: each such folder is a disk, looked after by the lowest rank that sees it.
+class Output {
+ public:
+  // Collective. Throws InputError if the folder cannot be written, or another run holds it.
+  Output(fs::path folder, const Group& job);
+
+  const fs::path& folder() const { return folder_; }
+  fs::path metrics() const { return folder_ / "metrics.jsonl"; }
+  fs::path model() const { return folder_ / "model"; }
+  fs::path checkpoints() const { return folder_ / "checkpoints"; }
+
+  bool is_keeper() const { return lock_.has_value(); }
+  bool shares_disk(int rank, int other) const { return keepers_[rank] == keepers_[other]; }
+
+ private:
+  fs::path folder_;
+  std::vector<int> keepers_;  // by rank
+  std::optional<File> lock_;
+};
+
+constexpr const char* kManifestName = "manifest.json";
+
+fs::path checkpoint_folder(const fs::path& checkpoints, int64_t step);
+// The steps that have a folder, whole or not, newest first.
+std::vector<int64_t> checkpoint_steps(const fs::path& checkpoints);
+
+// Collective. Runs `work`, and returns on every rank what it threw on any, with the ranks named.
+std::optional<std::string> attempt_together(const Group& group, const std::function<void()>& work);
+
+}  // namespace farspan
