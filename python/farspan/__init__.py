@@ -1,0 +1,1 @@
+"""Train one transformer on machines that are unequal and far apart. See `farspan --help`."""

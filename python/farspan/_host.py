@@ -1,0 +1,56 @@
+"""What the command line asks of Python's libraries; see Host in src/cli/host.h."""
+
+import os
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch.distributed as dist
+
+
+def launch(ranks: int, restarts: int) -> int:
+    from farspan import _launcher
+
+    return _launcher.launch(ranks, restarts)
+
+
+def make_backend(store: dist.Store, rank: int, size: int, address: str, timeout: int) -> object:
+    gloo = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address)]
+    options._threads = 1  # a group runs one collective at a time
+    options._timeout = timedelta(seconds=timeout)
+    return gloo(store, rank, size, options)
+
+
+def fetch_model(name: bytes, patterns: list[str]) -> bytes:
+    import huggingface_hub
+
+    repository = os.fsdecode(name)
+    if "RANK" in os.environ or not os.isatty(2) or len(patterns) == 1:
+        huggingface_hub.utils.disable_progress_bars()
+    else:
+        huggingface_hub.utils.enable_progress_bars()
+    try:
+        return os.fsencode(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
+    except Exception as error:
+        cause = " ".join(str(error).split("\n\n")[0].split())
+        raise OSError(
+            f"--model {repository} is not a folder here, and the hub did not give it ({cause}); "
+            "check the name, and for a gated model set HF_TOKEN"
+        ) from error
+
+
+def load_tokenizer(file: bytes) -> Callable[[list[str]], list[list[int]]]:
+    import tokenizers
+
+    try:
+        tokenizer = tokenizers.Tokenizer.from_file(os.fsdecode(file))
+    except Exception as error:
+        raise OSError(f"cannot read the tokenizer {os.fsdecode(file)}: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+
+    def encode(texts: list[str]) -> list[list[int]]:
+        return [one.ids for one in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    return encode

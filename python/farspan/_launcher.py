@@ -1,0 +1,146 @@
+"""Runs the command as local ranks under torchrun's elastic agent.
+
+The agent decides when to start and restart. The ranks explain their own failures, so the workers
+here are plain processes that add no report of their own, and they meet in a file, not on a port.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from torch.distributed import HashStore
+from torch.distributed.elastic.agent.server import (
+    RunResult,
+    SimpleElasticAgent,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
+)
+from torch.distributed.elastic.rendezvous import (
+    RendezvousHandler,
+    RendezvousInfo,
+    RendezvousStoreInfo,
+)
+
+_BAD_INPUT = 2
+_STOPPED = {128 + signal.SIGINT, 128 + signal.SIGTERM}
+_LAST_WORDS_SECONDS = 3.0  # for the survivors of a failure to name its cause
+
+
+class _OneMachine(RendezvousHandler):
+    def next_rendezvous(self) -> RendezvousInfo:
+        return RendezvousInfo(HashStore(), 0, 1, RendezvousStoreInfo("localhost", 0))
+
+    def get_backend(self) -> str:
+        return "local"
+
+    def get_run_id(self) -> str:
+        return "farspan"
+
+    def num_nodes_waiting(self) -> int:
+        return 0
+
+    def is_closed(self) -> bool:
+        return False
+
+    def set_closed(self) -> None:
+        pass
+
+    def shutdown(self) -> bool:
+        return True
+
+
+class _Agent(SimpleElasticAgent):
+    def __init__(self, ranks: int, restarts: int) -> None:
+        spec = WorkerSpec(
+            role="rank",
+            local_world_size=ranks,
+            rdzv_handler=_OneMachine(),
+            entrypoint=sys.executable,
+            max_restarts=restarts,
+            monitor_interval=0.05,
+        )
+        super().__init__(spec)
+        self.status = 0
+        self._ranks: list[subprocess.Popen[bytes]] = []
+        self._stop_signal = 0
+
+    def stop(self, number: int, _frame: object) -> None:
+        """Has the ranks save and stop. A second Ctrl-C does not wait for that."""
+        impatient = self._stop_signal != 0 and number == signal.SIGINT
+        self._stop_signal = number
+        for rank in self._ranks:
+            rank.send_signal(signal.SIGKILL if impatient else signal.SIGTERM)
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        spec = worker_group.spec
+        if self._ranks:
+            restart = spec.max_restarts - self._remaining_restarts
+            print(f"farspan: restart {restart} of {spec.max_restarts}", file=sys.stderr, flush=True)
+        store = os.memfd_create("farspan-store")
+        shared = os.environ | {
+            "WORLD_SIZE": str(spec.local_world_size),
+            "FARSPAN_STORE": f"/proc/self/fd/{store}",
+            "FARSPAN_LAUNCHER": str(os.getpid()),
+        }
+        self._ranks = [
+            subprocess.Popen(
+                [sys.executable, "-m", "farspan", *sys.argv[1:]],
+                env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                pass_fds=[store],
+            )
+            for rank in range(spec.local_world_size)
+        ]
+        os.close(store)
+        if self._stop_signal:
+            self.stop(signal.SIGTERM, None)
+        return {rank: process.pid for rank, process in enumerate(self._ranks)}
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        statuses = [rank.poll() for rank in self._ranks]
+        if all(status in {None, 0, *_STOPPED} for status in statuses):
+            if None in statuses:
+                return RunResult(WorkerState.HEALTHY)
+            self.status = max(status or 0 for status in statuses)
+        else:
+            self.status = self._await_failure()
+            self._stop_workers(worker_group)
+        if self.status and self._stop_signal:
+            self.status = 1 if 1 in statuses else 128 + self._stop_signal
+        if self.status != 1 or self._stop_signal:
+            self._remaining_restarts = 0  # starting again would not help, or is not wanted
+        if self.status:
+            return RunResult(WorkerState.FAILED)
+        return RunResult(WorkerState.SUCCEEDED, dict.fromkeys(range(len(self._ranks))))
+
+    def _await_failure(self) -> int:
+        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+        for rank in self._ranks:
+            with suppress(subprocess.TimeoutExpired):
+                rank.wait(max(0.0, deadline - time.monotonic()))
+        statuses = [rank.returncode for rank in self._ranks]
+        for rank, status in enumerate(statuses):
+            if status is not None and status < 0 and not self._stop_signal:
+                cause = signal.strsignal(-status)  # which only the parent can know
+                print(f"farspan: rank {rank} ended by signal {-status} ({cause})", file=sys.stderr)
+        return _BAD_INPUT if _BAD_INPUT in statuses else 1
+
+    def _stop_workers(self, worker_group: WorkerGroup, *_: object, **__: object) -> None:
+        for rank in self._ranks:
+            rank.kill()
+            rank.wait()
+
+    def _shutdown(self, *_: object, **__: object) -> None:
+        self._stop_workers(self.get_worker_group())
+
+
+def launch(ranks: int, restarts: int) -> int:
+    agent = _Agent(ranks, restarts)
+    signal.signal(signal.SIGINT, agent.stop)
+    signal.signal(signal.SIGTERM, agent.stop)
+    agent.run()
+    return agent.status

@@ -1,0 +1,87 @@
+#include "cli/inputs.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "base/error.h"
+#include "base/hash.h"
+
+namespace farspan {
+namespace {
+
+bool could_be_hub_name(const std::string& name) {
+  return std::ranges::count(name, '/') <= 1 && name.find_first_of("./~") != 0 &&
+         !name.ends_with('/');
+}
+
+ModelSource find_model(const std::string& name, int tp, Host& host) {
+  if (name == "tiny") return ModelSource::tiny();
+  if (fs::is_directory(name)) return ModelSource::open(name);
+  if (fs::exists(name) || !could_be_hub_name(name)) {
+    throw InputError(
+        "--model {} is not a folder; give tiny, a folder with config.json, or a name "
+        "on the hub",
+        name);
+  }
+  // A model that will be refused is not worth its download.
+  const fs::path config = host.fetch_model(name, {"config.json"}) / "config.json";
+  ModelConfig::parse(read_file(config, kAssetByteLimit), name + "/config.json").check_split(tp);
+
+  std::vector<std::string> patterns = asset_names();
+  patterns.insert(patterns.end(), {"model*.safetensors", "model.safetensors.index.json"});
+  ModelSource source = ModelSource::open(host.fetch_model(name, patterns));
+  if (source.weights.tensors.empty()) {
+    throw InputError(
+        "--model {} has no safetensors weights on the hub; load it with transformers, "
+        "save it to a folder, and give that folder",
+        name);
+  }
+  return source;
+}
+
+// It is loaded only if some text is not in the cache.
+std::optional<Tokenizer> tokenizer_of(const ModelSource& model, const std::string& name,
+                                      Host& host) {
+  if (!model.tokenizer) {
+    if (!model.assets.contains("tokenizer.model") && !model.assets.contains("vocab.json") &&
+        !model.assets.contains("tokenizer_config.json")) {
+      return std::nullopt;
+    }
+    return Tokenizer{"unreadable", [name](const auto&) -> std::vector<std::vector<int32_t>> {
+                       throw InputError(
+                           "--model {} has a tokenizer but no tokenizer.json; write one with "
+                           "transformers' AutoTokenizer.save_pretrained, or give rows of input_ids",
+                           name);
+                     }};
+  }
+  const auto loaded = std::make_shared<decltype(Tokenizer::encode)>();
+  return Tokenizer{to_hex(hash_text(model.assets.at("tokenizer.json"))),
+                   [loaded, file = *model.tokenizer, &host](const std::vector<std::string>& texts) {
+                     if (!*loaded) *loaded = host.load_tokenizer(file);
+                     return (*loaded)(texts);
+                   }};
+}
+
+}  // namespace
+
+Job prepare_job(const Options& options, int ranks, Host& host, Console& console,
+                Activity& activity) {
+  const Layout layout = check_options(options, ranks);
+  // A mistyped file name should not cost a download.
+  for (const std::string& file : options.data) File::open(file);
+  activity.enter("read the model's files");
+  ModelSource model = find_model(options.model, layout.tp, host);
+
+  activity.enter("prepare the data");
+  DataSource text{.tokenizer = tokenizer_of(model, options.model, host), .cache = default_cache()};
+  text.on_progress = [&](const fs::path& file, int64_t done, int64_t total) {
+    activity.tick();
+    console.status(fmt::format("Preparing {}: {}%", file.filename().string(),
+                               100 * done / std::max<int64_t>(1, total)));
+  };
+  Job job = make_job(options, layout, std::move(model), std::move(text));
+  console.status("");
+  return job;
+}
+
+}  // namespace farspan

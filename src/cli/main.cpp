@@ -1,0 +1,169 @@
+#include <ATen/Parallel.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <csignal>
+#include <numeric>
+#include <thread>
+
+#include "base/error.h"
+#include "cli/arguments.h"
+#include "cli/host.h"
+#include "cli/inputs.h"
+#include "cli/meeting.h"
+#include "store/export.h"
+#include "train/run.h"
+#include "train/tensor_memory.h"
+
+namespace farspan {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct Failure {
+  std::string message;
+  int status = 1;
+  bool symptom = false;
+};
+
+// Of the exception that is being handled.
+Failure current_failure() {
+  try {
+    throw;
+  } catch (const InputError& error) {
+    return {error.what(), 2};
+  } catch (const TransferError& error) {
+    return {error.what(), 1, true};
+  } catch (const c10::DistError& error) {
+    return {fmt::format("lost contact with the other ranks: {}", error.what_without_backtrace()), 1,
+            true};
+  } catch (const c10::Error& error) {
+    return {error.what_without_backtrace()};
+  } catch (const std::exception& error) {
+    return {error.what()};
+  }
+}
+
+[[noreturn]] void end_rank(const Verdict& verdict) {
+  if (verdict.speaker) {
+    print_error(verdict.message);
+  } else {
+    std::this_thread::sleep_for(300ms);  // a launcher ends all ranks when the first has gone
+  }
+  ::_exit(verdict.status);
+}
+
+std::atomic<int> stop_signal = 0;  // NOLINT: a signal handler can reach nothing but a global
+
+std::function<int()> listen_for_stop() {
+  struct sigaction action{};
+  action.sa_handler = [](int number) { stop_signal = number; };
+  action.sa_flags = SA_RESTART;
+  ::sigaction(SIGTERM, &action, nullptr);
+  action.sa_flags |= SA_RESETHAND;  // a second Ctrl-C does not wait
+  ::sigaction(SIGINT, &action, nullptr);
+  return [] { return stop_signal.load(); };
+}
+
+void set_threads(int64_t wanted, int ranks_on_host) {
+  if (wanted == 0 && !environment_variable("OMP_NUM_THREADS").empty()) return;
+  // A rank that its launcher has pinned has those cores to itself.
+  cpu_set_t allowed;
+  const int cores = at::get_num_threads();
+  const bool pinned = ::sched_getaffinity(0, sizeof(allowed), &allowed) == 0 &&
+                      CPU_COUNT(&allowed) * ranks_on_host <= ::sysconf(_SC_NPROCESSORS_ONLN) &&
+                      ranks_on_host > 1;
+  const int share = pinned ? cores : cores / ranks_on_host;
+  at::set_num_threads(wanted > 0 ? static_cast<int>(wanted) : std::max(1, share));
+}
+
+int train_as_rank(const Options& options, const Seat& seat, Host& host) {
+  Meeting meeting(seat, host, std::chrono::milliseconds(std::llround(options.timeout * 1e3)),
+                  end_rank);
+  try {
+    Console console(seat.rank != 0);
+    if (!meeting.interface().loopback && meeting.is_first_on_this_host()) {
+      Console().say(fmt::format("{:<8}rank {} uses interface {} ({})", "network", seat.rank,
+                                meeting.interface().name, meeting.interface().address));
+    }
+    set_threads(options.threads, meeting.ranks_on_this_host());
+    tensor_memory::install();
+    const Job job = prepare_job(options, seat.ranks, host, console, *meeting.meter()->activity);
+
+    std::vector<int> everyone(seat.ranks);
+    std::iota(everyone.begin(), everyone.end(), 0);
+    const RunContext context{meeting.make_group("job", everyone),
+                             std::bind_front(&Meeting::make_group, &meeting), listen_for_stop};
+    const int signal = run_training(job, context, console);
+    meeting.watchdog().finish();
+    return signal == 0 ? 0 : 128 + signal;
+  } catch (const std::exception&) {
+    const Failure failure = current_failure();
+    meeting.watchdog().fail(failure.message, failure.status, failure.symptom);
+    throw;
+  }
+}
+
+int train(const Options& options, Host& host) {
+  if (const std::optional<Seat> seat = Seat::from_environment()) {
+    if (seat->store_file.empty() && options.nproc > 1) {
+      throw InputError(
+          "--nproc {} starts ranks, but RANK and WORLD_SIZE say that this process is "
+          "one already; leave out --nproc",
+          options.nproc);
+    }
+    if (seat->store_file.empty() && options.restarts > 0) {
+      throw InputError(
+          "--restarts {} is for ranks that --nproc starts; under torchrun use its "
+          "--max-restarts",
+          options.restarts);
+    }
+    return train_as_rank(options, *seat, host);
+  }
+  const int ranks = std::max(1, static_cast<int>(options.nproc));
+  if (ranks == 1 && options.restarts == 0) return train_as_rank(options, Seat{}, host);
+
+  // Bad input is found here, once, and the ranks find the model and the tokens in their caches.
+  Console console;
+  Activity unwatched;
+  prepare_job(options, ranks, host, console, unwatched);
+  return host.launch(ranks, static_cast<int>(options.restarts));
+}
+
+int export_folder(const Invocation& invocation) {
+  const Options& options = invocation.options;
+  const fs::path checkpoint = export_checkpoint(
+      invocation.operand, options.out, options.dtype == "bf16" ? at::kBFloat16 : at::kFloat);
+  Console().say(fmt::format("The model of {} is in {}", checkpoint.string(), options.out));
+  return 0;
+}
+
+}  // namespace
+
+int run_command(const std::vector<std::string>& arguments, Host& host) {
+  try {
+    const Invocation invocation = parse_arguments(arguments);
+    switch (invocation.command) {
+      case Invocation::Command::kTrain:
+        return train(invocation.options, host);
+      case Invocation::Command::kExport:
+        return export_folder(invocation);
+      case Invocation::Command::kPrint:
+        Console().say(invocation.operand);
+    }
+    return 0;
+  } catch (const std::exception&) {
+    const Failure failure = current_failure();
+    // These ranks have not met, and probably all have this error. The host's first prints it, and
+    // its launcher ends the others before they do.
+    const std::string local_rank = environment_variable("LOCAL_RANK");
+    if (!local_rank.empty() && local_rank != "0") std::this_thread::sleep_for(5s);
+    print_error(failure.message);
+    return failure.status;
+  }
+}
+
+}  // namespace farspan

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "comm/group.h"
+#include "format/manifest.h"
+#include "train/job.h"
+
+namespace farspan {
+
+// Collective. Throws InputError, naming the setting and the ranks, unless all ranks have the same
+// options, model and data.
+void check_ranks_agree(const Job& job, const Group& ranks);
+
+// Throws InputError if `job` would not go on with the same mathematics as the checkpoint's run.
+// With --force-resume it returns what differs instead.
+std::optional<std::string> check_resume(const Job& job, const Manifest& manifest);
+
+}  // namespace farspan

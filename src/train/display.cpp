@@ -1,0 +1,154 @@
+#include "train/display.h"
+
+#include <ATen/Parallel.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "base/text.h"
+#include "plan/traffic.h"
+
+namespace farspan {
+namespace {
+
+constexpr int64_t kLinesARun = 10;
+constexpr std::chrono::seconds kLongestSilence{30};
+
+std::string counted(int64_t count, const char* noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+double predict_bytes(const Job& job, const Decoder& decoder, bool exact) {
+  const Options& options = job.options;
+  const double compute_bytes = options.dtype == "bf16" ? 2 : 4;
+  const auto bytes = [&](const std::string& name, int64_t count, double exact_bytes) {
+    const Wire wire = exact ? Wire::kExact : parse_wire(name);
+    return wire == Wire::kExact ? count * exact_bytes : encoded_bytes(wire, count);
+  };
+  TrafficFacts facts{.layers = job.model.config.layers,
+                     .recompute = options.recompute,
+                     .keep_inputs = options.keep_inputs || options.recompute};
+  for (const Unit& unit : decoder.weights().units()) {
+    for (const Parameter* parameter : unit.parameters) {
+      const bool coded = parameter->is_matrix();
+      facts.gradient_bytes += bytes(coded ? options.grad_wire : "exact", parameter->room(), 4);
+      facts.weight_bytes +=
+          bytes(coded ? options.weight_wire : "exact", parameter->room(), compute_bytes);
+    }
+  }
+  for (const Interval slot : job.layout.slots(options.batch, options.micro_batch, 0)) {
+    const int64_t values = slot.length * options.seq_len * job.model.config.width;
+    facts.activation_bytes += bytes(options.activation_wire, values, compute_bytes);
+  }
+  facts.slots = std::ssize(job.layout.slots(options.batch, options.micro_batch, 0));
+  return bytes_a_step(job.layout, facts);
+}
+
+std::string describe_layout(const Job& job, const Group& ranks) {
+  const Layout& layout = job.layout;
+  std::set<int> hosts;
+  for (const Group::Member& member : ranks.members()) hosts.insert(member.host);
+  std::string text =
+      fmt::format("{} on {}: {}", counted(layout.ranks, "rank"), counted(std::ssize(hosts), "host"),
+                  counted(layout.replicas(), "replica"));
+  if (layout.tp > 1) text += fmt::format(" of {} tensor-parallel ranks", layout.tp);
+  if (layout.zero > 0) {
+    text += fmt::format(", ZeRO-{} in {}", layout.zero, counted(layout.shards(), "shard"));
+  }
+  if (!layout.shares.empty()) text += fmt::format(", shares {}", fmt::join(layout.shares, ":"));
+  return text + fmt::format("; {} on {} with {} a rank", job.options.dtype, job.options.device,
+                            counted(at::get_num_threads(), "thread"));
+}
+
+std::string describe_wires(const Job& job, const Decoder& decoder) {
+  std::vector<std::string> wires;
+  if (job.layout.replicas() > 1) wires.push_back(job.options.grad_wire + " gradients");
+  if (job.layout.shards() > 1) wires.push_back(job.options.weight_wire + " weights");
+  if (job.layout.tp > 1) wires.push_back(job.options.activation_wire + " activations");
+  const double bytes = predict_bytes(job, decoder, false);
+  const double exact = predict_bytes(job, decoder, true);
+  return fmt::format("{}: up to {} a rank a step{}", fmt::join(wires, ", "), show_bytes(bytes),
+                     bytes < exact ? fmt::format(" (exact: {})", show_bytes(exact)) : "");
+}
+
+}  // namespace
+
+void show_summary(Console& console, const Job& job, Trainer& trainer) {
+  const Options& options = job.options;
+  const auto line = [&](const char* topic, const std::string& text) {
+    console.say(fmt::format("{:<8}{}", topic, text));
+  };
+  int64_t parameters = 0;
+  for (const auto& [name, shape] : tensor_shapes(job.model.config)) parameters += count_of(shape);
+  line("model", fmt::format("{}: {} parameters in {}{}", options.model, show_count(parameters),
+                            counted(job.model.config.layers, "layer"),
+                            job.model.weights.tensors.empty()
+                                ? fmt::format("; no weights given, so initialised from --seed {}",
+                                              options.seed)
+                                : ""));
+  const size_t slots = job.layout.slots(options.batch, options.micro_batch, 0).size();
+  line("data",
+       fmt::format("{} of up to {} tokens; {} of {}{}", counted(job.data.size(), "row"),
+                   options.seq_len, counted(job.last_step(), "step"), counted(options.batch, "row"),
+                   slots > 1 ? fmt::format(", in {} micro-batches", slots) : ""));
+  line("layout", describe_layout(job, trainer.model().groups().job));
+  const Bucket::Footprint lasting = trainer.model().footprint();
+  const int64_t moments = trainer.optimizer().moment_bytes();
+  line("memory", fmt::format("{} a rank, plus activations: weights {}, gradients {}, moments {}",
+                             show_bytes(lasting.weights + lasting.gradients + moments),
+                             show_bytes(lasting.weights), show_bytes(lasting.gradients),
+                             show_bytes(moments)));
+  if (job.layout.ranks > 1) line("wires", describe_wires(job, trainer.decoder()));
+}
+
+ProgressDisplay::ProgressDisplay(Console& console, int64_t first_step, int64_t last_step)
+    : console_(console), first_step_(first_step), last_step_(last_step) {}
+
+void ProgressDisplay::show(const StepMetrics& metrics) {
+  ++totals_.step;
+  totals_.seconds += metrics.seconds;
+  totals_.input_tokens += metrics.input_tokens;
+  totals_.sent_bytes += metrics.sent_bytes;
+  totals_.saved_bytes += metrics.saved_bytes;
+  if (std::isfinite(metrics.loss)) {
+    totals_.loss = metrics.loss;
+    first_loss_ = first_loss_.value_or(metrics.loss);
+  }
+  const double weight = std::max(0.1, 1.0 / totals_.step);
+  recent_seconds_ = std::lerp(recent_seconds_, metrics.seconds, weight);
+  recent_tokens_ = std::lerp(recent_tokens_, metrics.input_tokens, weight);
+
+  const std::string text = fmt::format("step {:>{}}/{}  loss {:.4f}  {} tokens/s  {} left",
+                                       metrics.step, std::to_string(last_step_).size(), last_step_,
+                                       metrics.loss, show_count(recent_tokens_ / recent_seconds_),
+                                       show_seconds(recent_seconds_ * (last_step_ - metrics.step)));
+  const auto now = std::chrono::steady_clock::now();
+  if (metrics.step == first_step_ || metrics.step == last_step_ || metrics.eval_loss ||
+      metrics.step % std::max<int64_t>(1, last_step_ / kLinesARun) == 0 ||
+      (!console_.is_terminal() && now - last_line_ > kLongestSilence)) {
+    console_.say(metrics.eval_loss
+                     ? fmt::format("{}  held-out loss {:.4f}", text, *metrics.eval_loss)
+                     : text);
+    last_line_ = now;
+  }
+  const int64_t width = std::clamp<int64_t>(Console::columns() - std::ssize(text) - 4, 0, 30);
+  const int64_t filled = width * metrics.step / last_step_;
+  console_.status(fmt::format("[{:<{}}] {}", std::string(filled, '='), width, text));
+}
+
+void ProgressDisplay::show_totals() const {
+  if (!first_loss_) return;
+  console_.say(fmt::format("Loss went from {:.4f} to {:.4f} in {} ({}, {} tokens/s).", *first_loss_,
+                           totals_.loss, counted(totals_.step, "step"),
+                           show_seconds(totals_.seconds),
+                           show_count(totals_.input_tokens / totals_.seconds)));
+  if (totals_.saved_bytes <= 0) return;
+  const int64_t exact = totals_.sent_bytes + totals_.saved_bytes;
+  console_.say(fmt::format("A rank sent {} instead of {}: narrow wires saved {:.0f}%.",
+                           show_bytes(totals_.sent_bytes), show_bytes(exact),
+                           100.0 * totals_.saved_bytes / exact));
+}
+
+}  // namespace farspan

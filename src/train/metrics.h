@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "base/file.h"
+
+namespace farspan {
+
+// One line of metrics.jsonl; docs/training.md defines the fields.
+struct StepMetrics {
+  int64_t step = 0;
+  double loss = 0;  // NaN, written as null, if no token was supervised
+  double grad_norm = 0;
+  double lr = 0;
+  int64_t tokens = 0;
+  int64_t input_tokens = 0;
+  double seconds = 0;
+  bool skipped = false;
+  std::optional<double> eval_loss;
+
+  // The largest over ranks.
+  double wait_seconds = 0;
+  int64_t sent_bytes = 0;
+  int64_t saved_bytes = 0;
+  int64_t peak_bytes = 0;
+  int64_t state_bytes = 0;
+  int64_t activation_bytes = 0;
+
+  std::map<std::string, double> wire_errors;  // by field, for each narrow wire that carried values
+};
+
+class MetricsFile {
+ public:
+  // Keeps the lines up to `step`, and drops later ones and a torn one.
+  MetricsFile(const fs::path& path, int64_t step);
+  void append(const StepMetrics& metrics);
+
+ private:
+  File file_;
+  int64_t end_ = 0;
+};
+
+}  // namespace farspan

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+// The process's CPU tensors. ATen has one allocator a process, so only a command installs this one.
+namespace farspan::tensor_memory {
+
+// From now on tensors are counted, and large ones reuse pages instead of faulting in new ones.
+void install();
+
+// Both are 0 unless it is installed.
+int64_t live_bytes();
+// The most that was live since the last call.
+int64_t take_peak_bytes();
+
+}  // namespace farspan::tensor_memory
