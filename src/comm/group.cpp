@@ -92,12 +92,34 @@ class Messages {
   at::Tensor bytes_;
 };
 
+// Gloo sends only once the receiver has said that it is ready, and says so on the connection that
+// carries the data. Its all-to-all posts the send first, so a rank that comes late has its "ready"
+// queued behind its own data, and the two directions take turns. Receiving first keeps both full.
+void receive_then_send(c10d::Backend& backend, Messages& out, Messages& in) {
+  std::vector<c10::intrusive_ptr<c10d::Work>> transfers;
+  for (Messages* messages : {&in, &out}) {
+    const Tensors parts = messages->remote().split_with_sizes(messages->sizes());
+    for (int offset = 1; offset < backend.getSize(); ++offset) {
+      const int peer = (backend.getRank() + offset) % backend.getSize();
+      Tensors part{parts[peer]};
+      if (part[0].numel() == 0) continue;
+      transfers.push_back(messages == &in ? backend.recv(part, peer, 0)
+                                          : backend.send(part, peer, 0));
+    }
+  }
+  for (const auto& transfer : transfers) transfer->wait();
+}
+
 void all_to_all(c10d::Backend& backend, Messages& out, Messages& in, Meter& meter) {
   at::Tensor sent = out.remote();
   at::Tensor received = in.remote();
   try {
     const Activity::Waiting waiting(*meter.activity);
-    backend.alltoall_base(received, sent, in.sizes(), out.sizes())->wait();
+    if (backend.getBackendName() == "gloo") {
+      receive_then_send(backend, out, in);
+    } else {
+      backend.alltoall_base(received, sent, in.sizes(), out.sizes())->wait();
+    }
   } catch (const c10::Error& error) {
     throw TransferError("a transfer failed: {}", error.what_without_backtrace());
   } catch (const std::exception& error) {
