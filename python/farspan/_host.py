@@ -24,6 +24,7 @@ def make_backend(store: dist.Store, rank: int, size: int, address: str, timeout:
 
 def fetch_model(name: bytes, patterns: list[str]) -> bytes:
     import huggingface_hub
+    import huggingface_hub.utils  # the package does not load it on its own
 
     repository = os.fsdecode(name)
     if "RANK" in os.environ or not os.isatty(2) or len(patterns) == 1:
