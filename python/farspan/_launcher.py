@@ -96,8 +96,9 @@ class _Agent(SimpleElasticAgent):
             for rank in range(spec.local_world_size)
         ]
         os.close(store)
-        if self._stop_signal:
-            self.stop(signal.SIGTERM, None)
+        if self._stop_signal:  # it came while they were being started
+            for process in self._ranks:
+                process.terminate()
         return {rank: process.pid for rank, process in enumerate(self._ranks)}
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
