@@ -15,10 +15,11 @@ constexpr int64_t kUsualMicroBatchTokens = 2048;
 void choose_wires(Options& options, const Layout& layout, std::vector<std::string>& warnings) {
   const auto choose = [&](std::string& wire, const char* flag, const char* narrow, bool travels,
                           const char* needs) {
-    if (!wire.empty() && wire != "exact" && !travels) {
+    const char* implied = options.wire == "8bit" ? narrow : "exact";
+    if (wire.empty()) wire = implied;
+    if (wire != implied && wire != "exact" && !travels) {
       warnings.push_back(fmt::format("{} {} has no effect without {}", flag, wire, needs));
     }
-    if (wire.empty()) wire = options.wire == "8bit" ? narrow : "exact";
   };
   choose(options.grad_wire, "--grad-wire", "fp8", layout.replicas() > 1, "a second replica");
   choose(options.weight_wire, "--weight-wire", "int8", layout.shards() > 1,
