@@ -130,7 +130,7 @@ class _Agent(SimpleElasticAgent):
                 print(f"farspan: rank {rank} ended by signal {-status} ({cause})", file=sys.stderr)
         return _BAD_INPUT if _BAD_INPUT in statuses else 1
 
-    def _stop_workers(self, worker_group: WorkerGroup, *_: object, **__: object) -> None:
+    def _stop_workers(self, *_: object, **__: object) -> None:
         for rank in self._ranks:
             rank.kill()
             rank.wait()
