@@ -1,0 +1,100 @@
+"""The same model, weights and batches in one plain PyTorch process."""
+
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from files import VOCABULARY, column, write_config
+
+IGNORED = -100
+TOLERANCE = 1e-4
+PAD = 5
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+
+
+def write_model(folder, **config):
+    """Weights large enough for attention and positions to matter, and no norm or bias at rest."""
+    write_config(folder, **config)
+    generator = torch.Generator().manual_seed(0)
+    weights = {}
+    blank = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    for name, weight in blank.named_parameters():
+        weights[name] = 0.2 * torch.randn(weight.shape, generator=generator) + ("norm" in name)
+    write_weights(folder, weights)
+    return folder
+
+
+def write_weights(folder, weights):
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def read_weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def load_model(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def masked_rows(batches):
+    """Each batch has rows with 3, 60, 17 and 0 supervised tokens, and PAD among the inputs."""
+    generator = torch.Generator().manual_seed(1)
+    rows = []
+    for length, supervised in [(9, 3), (61, 60), (30, 17), (12, 0)] * batches:
+        ids = torch.randint(VOCABULARY, (length,), generator=generator).tolist()
+        ids[1], ids[-1] = PAD, VOCABULARY - 1
+        masked = length - supervised
+        rows.append({"input_ids": ids, "labels": [IGNORED] * masked + ids[masked:]})
+    return rows
+
+
+def mean_loss(model, rows):
+    total, count = 0, 0
+    for row in rows:
+        targets = torch.tensor(row.get("labels", row["input_ids"])[1:])
+        logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1]
+        total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+        count += (targets != IGNORED).sum()
+    return total / count
+
+
+def train_reference(model, rows, /, *, steps, batch, optimizer, lr, clip, **options):
+    """Returns the losses and the gradient norms. Options that choose a layout have no effect."""
+    weights = list(model.parameters())
+    groups = [
+        {"params": [w for w in weights if w.ndim > 1], "weight_decay": options["weight_decay"]},
+        {"params": [w for w in weights if w.ndim == 1], "weight_decay": 0},
+    ]
+    updater = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[optimizer](groups, lr=lr)
+    losses, norms = [], []
+    for step in range(steps):
+        loss = mean_loss(model, rows[step * batch : (step + 1) * batch])
+        loss.backward()
+        norm_type = float(options.get("norm_type", 2))
+        norms.append(torch.nn.utils.clip_grad_norm_(weights, clip or math.inf, norm_type).item())
+        losses.append(loss.item())
+        updater.step()
+        updater.zero_grad()
+    return losses, norms
+
+
+def plain_sgd(**changes):
+    """Options that train_reference() follows. SGD shows a wrong scale, which Adam would hide."""
+    order = {"steps": 3, "batch": 4, "no_shuffle": True, "lr_schedule": "constant"}
+    return order | {"optimizer": "sgd", "lr": 0.1, "clip": 0, "weight_decay": 0.1} | changes
+
+
+def assert_matches_reference(out, model, rows, options):
+    """Trains `model` as the run in `out` was trained, and compares them."""
+    losses, norms = train_reference(model, rows, **options)
+    assert column(out, "loss") == pytest.approx(losses, abs=TOLERANCE)
+    assert column(out, "grad_norm") == pytest.approx(norms, rel=TOLERANCE)
+    trained = load_model(out / "model").state_dict()
+    torch.testing.assert_close(trained, model.state_dict(), rtol=0, atol=TOLERANCE)
