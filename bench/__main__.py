@@ -13,6 +13,7 @@ from bench.hosts import can_make_hosts
 from bench.quality import quality
 from bench.ranks import RunError
 from bench.report import Report
+from bench.saving import saving
 
 DEFAULT_SUITES = {
     "replicas": suites.replicas,
@@ -20,9 +21,10 @@ DEFAULT_SUITES = {
     "hosts": suites.hosts,
     "memory": suites.memory,
     "tensor": suites.tensor,
+    "saving": saving,
 }
 ALL_SUITES = [*DEFAULT_SUITES, "quality"]
-LOCAL_SUITES = {"memory", "quality"}
+LOCAL_SUITES = {"memory", "saving", "quality"}
 
 
 def parse_arguments() -> argparse.Namespace:
