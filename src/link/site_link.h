@@ -38,6 +38,9 @@ class PeerRestarted : public Error {
 // A connection that drops is made again, and the streams go on where they were; callers see only a
 // delay. Any failure is sticky: every call throws the same until await_peer() is called again.
 // Each stream may have one sending and one receiving thread at a time.
+//
+// The link ticks `activity` while message bytes move, while it looks for the peer, and when the
+// peer's own activity has ticked. Callers hold the Activity::Waiting.
 class SiteLink {
  public:
   struct Settings {
@@ -48,14 +51,22 @@ class SiteLink {
     std::shared_ptr<Activity> activity;
     // Connections made, lost and refused. Called on the link's own thread.
     std::function<void(const std::string&)> log;
+    std::chrono::milliseconds heartbeat{1000};
+    // For a connection to greet, and for one that has greeted to be silent.
+    std::chrono::milliseconds patience{10000};
   };
 
   // Reads the key, and the cloud starts to listen. Throws InputError.
   explicit SiteLink(Settings settings);
+  // Drops the connection as a crash would; leave() first delivers what is queued.
   ~SiteLink();
 
+  // The cloud's port, which the system chooses if Settings gave 0.
+  uint16_t port() const;
+
   // Ends the conversation, if there is one, and waits for a new one with empty streams.
-  // Throws Error at the time-out, and InputError if the cloud refuses this key or this version.
+  // Throws Error at the time-out, which starts anew whenever a connected peer makes progress. On
+  // the edge it throws InputError if either site rejects the other's key or version.
   void await_peer();
 
   // Returns when `payload` has been queued, which takes time only if the stream's window is full.
@@ -65,8 +76,8 @@ class SiteLink {
   // to `most`, fails the link before anything is allocated for it.
   std::string receive(Message kind, int64_t least, int64_t most);
 
-  // Each ends the conversation, waiting a short while for the peer to get all that was sent. After
-  // what it has not read yet, the peer's calls throw:
+  // Each ends the conversation, waiting a short while for the peer to get all that was sent. The
+  // peer's send(), and its receive() after what it has not read yet, throw:
   void leave();                            // PeerRestarted
   void refuse(const std::string& reason);  // InputError, with the reason
 

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <mutex>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -36,6 +37,31 @@ class Activity {
     Activity& activity_;
   };
 
+  // While this is held, a socket's traffic is not taken for progress. It is for sockets that carry
+  // heartbeats; their owner ticks for the rest.
+  class Unwatched {
+   public:
+    Unwatched(Activity& activity, int socket) : activity_(activity) {
+      const std::scoped_lock lock(activity_.mutex_);
+      entry_ = activity_.unwatched_.insert(socket);
+    }
+    Unwatched(const Unwatched&) = delete;
+    Unwatched& operator=(const Unwatched&) = delete;
+    ~Unwatched() {
+      const std::scoped_lock lock(activity_.mutex_);
+      activity_.unwatched_.erase(entry_);
+    }
+
+   private:
+    Activity& activity_;
+    std::multiset<int>::iterator entry_;
+  };
+
+  bool watches(int socket) const {
+    const std::scoped_lock lock(mutex_);
+    return !unwatched_.contains(socket);
+  }
+
   uint64_t ticks() const { return ticks_; }
   bool waiting() const { return waiters_ > 0; }
   std::string operation() const {
@@ -46,6 +72,7 @@ class Activity {
  private:
   mutable std::mutex mutex_;
   std::string operation_ = "start-up";
+  std::multiset<int> unwatched_;
   std::atomic<uint64_t> ticks_ = 0;
   std::atomic<int> waiters_ = 0;
 };

@@ -13,7 +13,7 @@
 
 namespace farspan {
 
-uint64_t count_tcp_bytes(const Endpoint& except) {
+uint64_t count_tcp_bytes(const Endpoint& except, const Activity& activity) {
   uint64_t bytes = 0;
   std::error_code error;
   for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end;
@@ -24,7 +24,7 @@ uint64_t count_tcp_bytes(const Endpoint& except) {
     tcp_info info{};
     socklen_t size = sizeof info;
     if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) != 0) continue;
-    if (local_end(fd) == except || remote_end(fd) == except) continue;
+    if (!activity.watches(fd) || local_end(fd) == except || remote_end(fd) == except) continue;
     bytes += info.tcpi_bytes_received + info.tcpi_bytes_acked;
   }
   return bytes;
@@ -38,7 +38,7 @@ Pulse ProgressMeter::read(Millis now) {
   // A look costs system calls for each open file, so a rank that ticks is spared it.
   if (ticks == ticks_ && now >= next_look_) {
     next_look_ = now + look_interval_;
-    const uint64_t bytes = count_tcp_bytes(ignored_);
+    const uint64_t bytes = count_tcp_bytes(ignored_, activity_);
     if (bytes != bytes_) ++moves_;
     bytes_ = bytes;
   }

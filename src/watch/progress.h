@@ -10,8 +10,9 @@
 namespace farspan {
 
 // The bytes received and acknowledged on this process's open TCP sockets, leaving out those that
-// have `except` at either end. Zero where the kernel does not tell.
-uint64_t count_tcp_bytes(const Endpoint& except);
+// have `except` at either end or that `activity` does not watch. Zero where the kernel does not
+// tell.
+uint64_t count_tcp_bytes(const Endpoint& except, const Activity& activity);
 
 // Takes a rank's pulse. Bytes that move count as progress, so that a long transfer over a slow link
 // is no stall.

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "base/error.h"
+
+// What the sites say inside TLS. docs/protocol.md gives the bytes.
+
+namespace farspan::protocol {
+
+constexpr uint32_t kVersion = 1;
+constexpr size_t kStreams = 3;
+constexpr size_t kMostData = 16380;  // with its header, a frame is at most one TLS record long
+constexpr size_t kMostReason = 2000;
+constexpr size_t kWindow = size_t{32} << 20;
+
+// The peer broke a rule. The message completes "it ...".
+class Breach : public Error {
+ public:
+  using Error::Error;
+};
+
+// How many of a stream's bytes its receiver has, and how many of those its caller has taken.
+struct Position {
+  uint64_t received = 0;
+  uint64_t consumed = 0;
+};
+using Positions = std::array<Position, kStreams>;
+
+// Of another version's greeting, only `version` is read.
+struct Greeting {
+  uint32_t version = kVersion;
+  uint64_t process = 0;
+  uint64_t dial = 0;  // counts an edge's connections
+  uint64_t own = 0;   // the conversation's two ids; 0 for none
+  uint64_t peer = 0;
+  Positions positions;
+};
+
+struct Busy {};
+
+struct Heartbeat {
+  uint64_t ticks = 0;
+  Positions positions;
+};
+
+struct Data {
+  uint8_t stream = 0;
+  std::string_view bytes;
+};
+
+struct End {
+  enum class Cause : uint8_t { kLeft = 1, kRefused = 2, kFailed = 3 };
+  Cause cause = Cause::kLeft;
+  std::string reason;  // cut to kMostReason when written, and made printable when read
+};
+
+// A frame's type on the wire is its index here, plus one.
+using Frame = std::variant<Greeting, Busy, Heartbeat, Data, End>;
+
+void append_frame(std::string& out, const Frame& frame);
+
+// Cuts bytes into frames. If next() is called until it returns nothing, less than one frame is
+// kept.
+class FrameReader {
+ public:
+  void feed(std::string_view bytes);
+  // Throws Breach, for a bad header as soon as that is whole. Data is valid until the next feed().
+  std::optional<Frame> next();
+
+ private:
+  std::string buffer_;
+  size_t start_ = 0;
+};
+
+// Unsigned integers of `size` bytes, little-endian. `in` holds at least as many, and loses them.
+void append_number(std::string& out, uint64_t value, size_t size);
+uint64_t take_number(std::string_view& in, size_t size);
+
+}  // namespace farspan::protocol

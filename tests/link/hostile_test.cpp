@@ -1,0 +1,138 @@
+#include "link/carrier.h"
+#include "link/journal.h"
+#include "link/support.h"
+#include "link/wires.h"
+
+namespace farspan {
+namespace {
+
+using Hostile = LinkTest;
+using namespace std::string_literals;
+using protocol::Data;
+using protocol::Greeting;
+
+// Returns when the cloud has hung up.
+void call_without_certificate(uint16_t port, int highest_version) {
+  const auto context = protocol::own(SSL_CTX_new(TLS_client_method()));
+  SSL_CTX_set_max_proto_version(context.get(), highest_version);
+  const auto session = protocol::own(SSL_new(context.get()));
+  const Plug plug = Plug::dialling(port);
+  SSL_set_fd(session.get(), plug.fd());
+  char byte = 0;
+  EXPECT_FALSE(SSL_connect(session.get()) == 1 && SSL_read(session.get(), &byte, 1) == 1);
+}
+
+TEST_F(Hostile, StrangersAreDroppedAndDisturbNothing) {
+  SiteLink cloud(cloud_settings());
+  auto met = meanwhile([&] { cloud.await_peer(); });
+  const Plug browser = Plug::dialling(cloud.port());
+  browser.write("GET / HTTP/1.1\r\n\r\n");
+  EXPECT_TRUE(logs("TLS 1.3 failed (http request)"));
+  call_without_certificate(cloud.port(), TLS1_2_VERSION);
+  EXPECT_TRUE(logs("TLS 1.3 failed (unsupported protocol)"));
+  call_without_certificate(cloud.port(), TLS1_3_VERSION);
+  EXPECT_TRUE(logs("peer did not return a certificate"));
+
+  std::vector<Plug> crowd;
+  const auto gather = [&] {
+    for (size_t i = 0; i < 2 * protocol::Carrier::kMostPending; ++i) {
+      crowd.push_back(Plug::dialling(cloud.port()));
+    }
+  };
+  gather();
+  EXPECT_EQ(crowd.front().read(), "");
+  SiteLink edge(edge_settings(cloud.port()));
+  edge.await_peer();
+  met.get();
+  gather();
+  expect_talk(edge, cloud);
+  EXPECT_EQ(times_logged("dropped a connection"), protocol::Journal::kRefusalsAMinute);
+  EXPECT_EQ(times_logged("lost the connection"), 0);
+}
+
+TEST(Journal, CountsTheRefusalsThatItLeavesOut) {
+  protocol::Journal journal;
+  const protocol::Journal::Time start{};
+  journal.take(start);
+  for (int i = 0; i < journal.kRefusalsAMinute + 5; ++i) journal.note_refusal("x");
+  EXPECT_EQ(journal.take(start + 59s).size(), journal.kRefusalsAMinute);
+  EXPECT_THAT(journal.take(start + 60s), testing::ElementsAre(testing::StartsWith("5 more")));
+}
+
+TEST_F(Hostile, AnIdleConnectionIsDropped) {
+  SiteLink::Settings settings = cloud_settings();
+  settings.patience = 50ms;
+  const SiteLink cloud(settings);
+  EXPECT_EQ(Plug::dialling(cloud.port()).read(), "");
+  EXPECT_TRUE(logs("it did not greet within 0.05 s"));
+}
+
+TEST_F(Hostile, AnotherVersionIsRefusedByName) {
+  const std::string versions = "protocol version 7, and this site version 1";
+  const std::string greeting = "\1\0\x0f\0farspan\n\7\0\0\0new"s;
+  SiteLink cloud(cloud_settings());
+  auto met = meanwhile([&] { cloud.await_peer(); });
+  Puppet new_edge(Plug::dialling(cloud.port()), folder_ / "edge.pem", Site::kEdge);
+  new_edge.say(greeting);
+  EXPECT_EQ(new_edge.hear<Greeting>().version, 1);
+  EXPECT_TRUE(logs(versions));
+  SiteLink(edge_settings(cloud.port())).await_peer();
+  met.get();
+
+  const Plug listener = Plug::listening();
+  SiteLink edge(edge_settings(listener.port()));
+  auto refusal = meanwhile([&] { return refusal_of([&] { edge.await_peer(); }); });
+  Puppet new_cloud(listener.answer(), folder_ / "cloud.pem", Site::kCloud);
+  new_cloud.say(greeting);
+  EXPECT_THAT(refusal.get(), HasSubstr(versions));
+}
+
+TEST_F(Hostile, ABrokenRuleFailsTheLinkAndIsNamed) {
+  std::string flood;
+  const std::string frame = bytes_of(Data{1, std::string(protocol::kMostData, 'x')});
+  for (size_t i = 0; i <= protocol::kWindow / protocol::kMostData; ++i) flood += frame;
+  const std::pair<std::string, std::string> cases[] = {
+      {"\x09\0\0\0"s, "unknown type 9"},
+      {"\4\3\1\0x"s, "a data frame on stream 3"},
+      {"\4\0\xff\xff"s, "a data frame of 65535 bytes"},
+      {"\4\0\0\0"s, "a data frame of 0 bytes"},
+      {"\3\0\1\0x"s, "a heartbeat of 1 bytes"},
+      {"\5\0\1\0\x09"s, "unknown cause 9"},
+      {bytes_of(Greeting{}), "type 1 out of turn"},
+      {bytes_of(protocol::Busy{}), "type 2 out of turn"},
+      {bytes_of(protocol::Heartbeat{0, {{{5, 0}}}}), "to have received 5 bytes"},
+      {bytes_of(protocol::Heartbeat{0, {{{0, 5}}}}), "to have consumed 5 bytes"},
+      {bytes_of(Data{0, "\4\0\0\0\0\0\0\0\0"s}), "kind 4 (weights) where kind 1 (terms) was due"},
+      {bytes_of(Data{0, "\0\0\0\0\0\0\0\0\0"s}), "kind 0 (unknown)"},
+      {bytes_of(Data{0, "\1\xff\xff\xff\xff\xff\xff\xff\xff"s}), "18446744073709551615 bytes"},
+      {flood, "more than a stream's window"},
+  };
+  for (const auto& [bytes, rule] : cases) {
+    const SiteLink::Settings settings = cloud_settings();
+    SiteLink cloud(settings);
+    auto met = meanwhile([&] { cloud.await_peer(); });
+    ASSERT_TRUE(eventually([&] { return settings.activity->ticks() > 0; }));  // it is listening
+    Puppet edge(Plug::dialling(cloud.port()), folder_ / "edge.pem", Site::kEdge);
+    edge.say(bytes_of(Greeting{.process = 1, .dial = 1, .own = 1}));
+    met.get();
+    edge.say(bytes);
+    const auto names_the_rule =
+        ThrowsMessage<Error>(AllOf(HasSubstr("the edge broke the protocol"), HasSubstr(rule)));
+    EXPECT_THAT([&] { next_terms(cloud); }, names_the_rule);
+    EXPECT_THAT([&] { cloud.send(Message::kGradient, ""); }, names_the_rule);
+    EXPECT_THAT(edge.hear<protocol::End>().reason, HasSubstr(rule));
+  }
+}
+
+TEST_F(Hostile, ASenderLearnsOfItsBrokenRule) {
+  SiteLink cloud(cloud_settings());
+  SiteLink edge(edge_settings(cloud.port()));
+  meet(cloud, edge);
+  cloud.send(Message::kNumbers, "abc");
+  const auto names_it = ThrowsMessage<Error>(HasSubstr("with 3 bytes, not 4 to 8"));
+  EXPECT_THAT([&] { edge.receive(Message::kNumbers, 4, 8); }, names_it);
+  EXPECT_THAT([&] { next_terms(cloud); }, names_it);
+}
+
+}  // namespace
+}  // namespace farspan

@@ -1,0 +1,135 @@
+#include "link/support.h"
+#include "link/wires.h"
+
+namespace farspan {
+namespace {
+
+class Restart : public LinkTest {
+ protected:
+  // The newcomer's time-out passes twice over while the survivor works.
+  static void expect_fresh_start(SiteLink& survivor, Activity& work, SiteLink::Settings settings) {
+    survivor.send(Message::kTerms, "stale");
+    settings.timeout = 500ms;
+    const std::jthread worker([&](const std::stop_token& stop) {
+      for (; !stop.stop_requested(); std::this_thread::sleep_for(5ms)) work.tick();
+    });
+    SiteLink newcomer(settings);
+    auto met = meanwhile([&] { newcomer.await_peer(); });
+    EXPECT_THROW(survivor.receive(Message::kGradient, 0, 0), PeerRestarted);
+    EXPECT_THROW(next_terms(survivor), PeerRestarted);
+    EXPECT_THROW(survivor.send(Message::kTerms, ""), PeerRestarted);
+    EXPECT_EQ(met.wait_for(2 * settings.timeout), std::future_status::timeout);
+    survivor.await_peer();
+    met.get();
+    expect_talk(survivor, newcomer);
+  }
+};
+
+TEST_F(Restart, OfTheEdge) {
+  const SiteLink::Settings settings = cloud_settings();
+  SiteLink cloud(settings);
+  {
+    SiteLink edge(edge_settings(cloud.port()));
+    meet(cloud, edge);
+    edge.send(Message::kTerms, "unread");
+  }
+  expect_fresh_start(cloud, *settings.activity, edge_settings(cloud.port()));
+}
+
+TEST_F(Restart, OfTheCloud) {
+  auto cloud = std::make_unique<SiteLink>(cloud_settings());
+  const SiteLink::Settings settings = edge_settings(cloud->port());
+  SiteLink edge(settings);
+  meet(*cloud, edge);
+  cloud->send(Message::kTerms, "unread");
+  cloud.reset();
+  expect_fresh_start(edge, *settings.activity, cloud_settings(settings.cloud.port));
+}
+
+// Each await_peer() returns once for each conversation, so the sites must count the same.
+TEST_F(Restart, InAnyOrderConverges) {
+  SiteLink cloud(cloud_settings());
+  SiteLink edge(edge_settings(cloud.port()));
+  const auto play = [](SiteLink& link, int seed) {
+    std::mt19937 random(seed);
+    for (int round = 0; round < 60; ++round) {
+      std::this_thread::sleep_for(std::chrono::microseconds(random() % 3000));
+      link.await_peer();
+      try {
+        if (random() % 3 > 0) link.send(Message::kTerms, std::to_string(round));
+        if (random() % 3 == 0) link.leave();
+      } catch (const PeerRestarted&) {  // NOLINT(bugprone-empty-catch): the peer was quicker
+      }
+    }
+    link.await_peer();
+  };
+  auto played = meanwhile([&] { play(cloud, 1); });
+  play(edge, 2);
+  played.get();
+  expect_talk(edge, cloud);
+}
+
+TEST_F(Restart, ARefusalFollowsWhatWasSent) {
+  SiteLink cloud(cloud_settings());
+  SiteLink edge(edge_settings(cloud.port()));
+  meet(cloud, edge);
+  cloud.send(Message::kTerms, "first");
+  cloud.refuse("other\nmodel\x1b" + std::string(5000, 'x'));
+  EXPECT_EQ(next_terms(edge), "first");
+  EXPECT_EQ(refusal_of([&] { next_terms(edge); }),
+            "the cloud refused: other model?" + std::string(protocol::kMostReason - 12, 'x'));
+
+  SiteLink next(edge_settings(cloud.port()));
+  meet(cloud, next);
+  expect_talk(next, cloud);
+}
+
+TEST_F(Restart, ASecondEdgeWaitsForTheFirstToGo) {
+  SiteLink cloud(cloud_settings());
+  auto first = std::make_unique<SiteLink>(edge_settings(cloud.port()));
+  meet(cloud, *first);
+  SiteLink second(edge_settings(cloud.port()));
+  auto met = meanwhile([&] { second.await_peer(); });
+  EXPECT_TRUE(logs("it is busy with another edge"));
+  expect_talk(*first, cloud);
+
+  first.reset();
+  EXPECT_THROW(next_terms(cloud), PeerRestarted);
+  cloud.await_peer();
+  met.get();
+  expect_talk(second, cloud);
+}
+
+TEST_F(Restart, EveryWaitEndsAtTheTimeOut) {
+  SiteLink::Settings at_cloud = cloud_settings();
+  at_cloud.timeout = 50ms;
+  auto cloud = std::make_unique<SiteLink>(at_cloud);
+  EXPECT_THAT([&] { cloud->await_peer(); },
+              ThrowsMessage<Error>(HasSubstr("--timeout 0.05 s (nobody has called)")));
+
+  SiteLink::Settings at_edge = edge_settings(cloud->port());
+  at_edge.timeout = 500ms;
+  SiteLink edge(at_edge);
+  EXPECT_THAT([&] { edge.await_peer(); }, ThrowsMessage<Error>(HasSubstr("made no progress")));
+
+  cloud.reset();
+  cloud = std::make_unique<SiteLink>(cloud_settings(at_edge.cloud.port));
+  meet(*cloud, edge);
+  cloud.reset();
+  const auto times_out = ThrowsMessage<Error>(
+      AllOf(HasSubstr(at_edge.cloud.text()), HasSubstr("--timeout 0.5 s (Connection refused)")));
+  EXPECT_THAT([&] { next_terms(edge); }, times_out);
+  EXPECT_THAT([&] { edge.send(Message::kGradient, ""); }, times_out);
+}
+
+TEST_F(Restart, TheCloudBindsItsAddressAlone) {
+  const SiteLink cloud(cloud_settings());
+  SiteLink::Settings settings = cloud_settings(cloud.port());
+  EXPECT_THAT(refusal_of([&] { const SiteLink twin(settings); }),
+              HasSubstr("--listen " + settings.cloud.text() + ": Address already in use"));
+  settings.cloud.host = "127.0.0.2";
+  EXPECT_EQ(SiteLink(settings).port(), cloud.port());
+}
+
+}  // namespace
+}  // namespace farspan

@@ -1,0 +1,145 @@
+#include "link/conversation.h"
+#include "link/support.h"
+#include "link/wires.h"
+
+namespace farspan {
+namespace {
+
+using Streams = LinkTest;
+
+TEST_F(Streams, AreIndependentAndOutgrowTheirWindow) {
+  SiteLink cloud(cloud_settings());
+  SiteLink edge(edge_settings(cloud.port()));
+  meet(cloud, edge);
+  const std::string large = noise(protocol::kWindow + 3'000'000, 1);
+  auto sent = meanwhile([&] { edge.send(Message::kActivation, large); });
+  edge.send(Message::kGradient, "");
+  expect_talk(edge, cloud);
+  EXPECT_EQ(cloud.receive(Message::kGradient, 0, 0), "");
+  EXPECT_EQ(sent.wait_for(100ms), std::future_status::timeout);
+  EXPECT_TRUE(cloud.receive(Message::kActivation, 0, kAnySize) == large);
+  sent.get();
+}
+
+TEST(Conversation, LetsStreamsTakeTurns) {
+  protocol::Conversation conversation(1, "the cloud");
+  ASSERT_TRUE(conversation.join({.own = 2, .peer = 1}, false));
+  conversation.outbox(1).write(noise(1 << 20, 1));
+  conversation.outbox(2).write(noise(1 << 20, 2));
+  std::string bytes;
+  conversation.speak(bytes, 1);
+  conversation.outbox(0).write("urgent");
+  conversation.speak(bytes, 4 * protocol::kMostData);
+  protocol::FrameReader reader;
+  reader.feed(bytes);
+  std::vector<int> order;
+  while (const auto frame = reader.next()) order.push_back(std::get<protocol::Data>(*frame).stream);
+  EXPECT_THAT(order, testing::ElementsAre(1, 2, 0, 1, 2));
+}
+
+TEST_F(Streams, ResumeAtTheByteWhereTheyWereCut) {
+  SiteLink cloud(cloud_settings());
+  // One cut in four falls in the handshake or the greetings.
+  const Relay relay(cloud.port(), [random = std::mt19937(7)]() mutable -> int64_t {
+    const int64_t most = random() % 4 == 0 ? 3000 : 400'000;
+    return 1 + random() % most;
+  });
+  SiteLink edge(edge_settings(relay.port()));
+  meet(cloud, edge);
+  constexpr int kMessages = 20;
+  std::vector<std::future<void>> threads;
+  uint64_t seed = 0;
+  for (const auto& ends : {std::pair(&edge, &cloud), std::pair(&cloud, &edge)}) {
+    for (const Message kind : {Message::kNumbers, Message::kActivation, Message::kGradient}) {
+      seed += kMessages;
+      const auto message = [seed](int i) { return noise((seed + i) * 7919 % 100'000, seed + i); };
+      threads.push_back(meanwhile([=] {
+        for (int i = 0; i < kMessages; ++i) ends.first->send(kind, message(i));
+      }));
+      threads.push_back(meanwhile([=] {
+        for (int i = 0; i < kMessages; ++i) {
+          EXPECT_TRUE(ends.second->receive(kind, 0, kAnySize) == message(i)) << i;
+        }
+      }));
+    }
+  }
+  for (auto& thread : threads) thread.get();
+  EXPECT_GT(relay.cuts, 10);
+
+  const std::string last = noise(1'000'000, 0);
+  cloud.send(Message::kTerms, last);
+  cloud.leave();
+  EXPECT_TRUE(next_terms(edge) == last);
+  EXPECT_THROW(next_terms(edge), PeerRestarted);
+}
+
+TEST_F(Streams, OutliveASilentConnection) {
+  SiteLink cloud(cloud_settings());
+  Relay relay(cloud.port());
+  SiteLink::Settings settings = edge_settings(relay.port());
+  settings.patience = 300ms;
+  SiteLink edge(settings);
+  meet(cloud, edge);
+  relay.swallowing = true;
+  expect_talk(edge, cloud);
+  EXPECT_TRUE(logs("it was silent for 0.3 s"));
+  EXPECT_TRUE(logs("reconnected to the cloud"));
+}
+
+// One frame takes longer than the patience, so a link that redialled would never deliver it.
+TEST_F(Streams, KeepASlowConnection) {
+  SiteLink cloud(cloud_settings());
+  Relay relay(cloud.port());
+  SiteLink::Settings settings = edge_settings(relay.port());
+  settings.patience = 500ms;
+  SiteLink edge(settings);
+  meet(cloud, edge);
+  relay.trickling = true;
+  const std::string message = noise(16'000, 1);
+  cloud.send(Message::kTerms, message);
+  EXPECT_TRUE(next_terms(edge) == message);
+  relay.trickling = false;
+}
+
+TEST_F(Streams, TickForProgressAndNotForHeartbeats) {
+  const SiteLink::Settings at_cloud = cloud_settings();
+  SiteLink cloud(at_cloud);
+  const SiteLink::Settings at_edge = edge_settings(cloud.port());
+  SiteLink edge(at_edge);
+  meet(cloud, edge);
+  const auto progress = [&] { return at_edge.activity->ticks(); };
+  const auto rests = [&] {
+    const uint64_t before = progress();
+    std::this_thread::sleep_for(5 * at_edge.heartbeat);
+    return progress() == before;
+  };
+  const std::function<void()> causes[] = {[&] { at_cloud.activity->tick(); },
+                                          [&] { cloud.send(Message::kTerms, "x"); }};
+  for (const auto& cause : causes) {
+    ASSERT_TRUE(eventually(rests));
+    const uint64_t before = progress();
+    cause();
+    EXPECT_TRUE(eventually([&] { return progress() > before; }));
+  }
+  EXPECT_TRUE(eventually(rests));
+}
+
+TEST_F(Streams, AreHiddenFromTheWatchdogsProbe) {
+  const SiteLink::Settings at_cloud = cloud_settings();
+  SiteLink cloud(at_cloud);
+  SiteLink::Settings at_edge = edge_settings(cloud.port());
+  at_edge.activity = at_cloud.activity;
+  SiteLink edge(at_edge);
+  meet(cloud, edge);
+  int sockets = 0;
+  for (int fd = 0; fd < 1024; ++fd) {
+    const std::optional<Endpoint> remote = remote_end(fd);
+    const bool ours = remote && (remote == at_edge.cloud || local_end(fd) == at_edge.cloud);
+    EXPECT_NE(at_cloud.activity->watches(fd), ours);
+    sockets += ours ? 1 : 0;
+  }
+  EXPECT_EQ(sockets, 2);
+}
+
+}  // namespace
+}  // namespace farspan

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <future>
+#include <mutex>
+#include <random>
+#include <thread>
+
+#include "format/support.h"
+#include "link/keys.h"
+#include "link/site_link.h"
+
+namespace farspan {
+
+using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+// Only a test that fails waits this long.
+constexpr std::chrono::milliseconds kHang = 30s;
+constexpr int64_t kAnySize = int64_t{1} << 30;
+
+template <typename Action>
+auto meanwhile(Action action) {
+  return std::async(std::launch::async, std::move(action));
+}
+
+template <typename Condition>
+bool eventually(const Condition& condition) {
+  const auto deadline = std::chrono::steady_clock::now() + kHang;
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(2ms);
+  }
+  return true;
+}
+
+inline std::string noise(size_t size, uint64_t seed) {
+  std::mt19937_64 random(seed);
+  std::vector<uint64_t> words(size / 8 + 1);
+  for (uint64_t& word : words) word = random();
+  return {reinterpret_cast<const char*>(words.data()), size};
+}
+
+inline std::string next_terms(SiteLink& link) {
+  return link.receive(Message::kTerms, 0, kAnySize);
+}
+
+inline void meet(SiteLink& first, SiteLink& second) {
+  auto met = meanwhile([&] { first.await_peer(); });
+  second.await_peer();
+  met.get();
+}
+
+inline void expect_talk(SiteLink& first, SiteLink& second, const std::string& text = "hello") {
+  first.send(Message::kTerms, text);
+  second.send(Message::kTerms, text + " too");
+  EXPECT_EQ(next_terms(second), text);
+  EXPECT_EQ(next_terms(first), text + " too");
+}
+
+// Has a pair of keys, and one log for all its links.
+class LinkTest : public FolderTest {
+ protected:
+  void SetUp() override {
+    FolderTest::SetUp();
+    make_keys(folder_);
+  }
+
+  SiteLink::Settings cloud_settings(uint16_t port = 0) {
+    return {.site = Site::kCloud,
+            .cloud = {"127.0.0.1", port},
+            .key = folder_ / "cloud.pem",
+            .timeout = kHang,
+            .activity = std::make_shared<Activity>(),
+            .log =
+                [this](const std::string& line) {
+                  const std::scoped_lock lock(mutex_);
+                  log_ += line + "\n";
+                },
+            .heartbeat = 20ms,
+            .patience = kHang};
+  }
+
+  SiteLink::Settings edge_settings(uint16_t port) {
+    SiteLink::Settings settings = cloud_settings(port);
+    settings.site = Site::kEdge;
+    settings.key = folder_ / "edge.pem";
+    return settings;
+  }
+
+  int times_logged(const std::string& text) {
+    const std::scoped_lock lock(mutex_);
+    int times = 0;
+    for (size_t at = log_.find(text); at != std::string::npos; at = log_.find(text, at + 1))
+      ++times;
+    return times;
+  }
+
+  testing::AssertionResult logs(const std::string& text) {
+    if (eventually([&] { return times_logged(text) > 0; })) return testing::AssertionSuccess();
+    const std::scoped_lock lock(mutex_);
+    return testing::AssertionFailure() << "the log is:\n" << log_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::string log_;
+};
+
+}  // namespace farspan

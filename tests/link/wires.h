@@ -1,0 +1,149 @@
+#pragma once
+
+#include <netinet/in.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <functional>
+#include <thread>
+
+#include "link/frame.h"
+#include "link/tls.h"
+#include "watch/address.h"
+
+// Stand-ins on loopback for the network, and for peers that do not behave.
+
+namespace farspan {
+
+class Plug {
+ public:
+  explicit Plug(int fd) : fd_(fd) {}
+  Plug(Plug&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  ~Plug() {
+    if (fd_ >= 0) close(fd_);
+  }
+
+  static Plug listening() { return Plug(listen_on({"127.0.0.1", 0})); }
+
+  // If nothing listens, the first read finds the end.
+  static Plug dialling(uint16_t port) {
+    Plug plug(socket(AF_INET, SOCK_STREAM, 0));
+    const sockaddr_in address{AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
+    std::ignore = connect(plug.fd_, reinterpret_cast<const sockaddr*>(&address), sizeof address);
+    return plug;
+  }
+
+  int fd() const { return fd_; }
+  uint16_t port() const { return local_end(fd_).value_or(Endpoint{}).port; }
+  Plug answer() const { return Plug(accept(fd_, nullptr, nullptr)); }
+  void write(std::string_view bytes) const { send(fd_, bytes.data(), bytes.size(), MSG_NOSIGNAL); }
+
+  // Empty at the end.
+  std::string read(size_t most = 1 << 16) const {
+    std::string bytes(most, '\0');
+    bytes.resize(std::max<ssize_t>(recv(fd_, bytes.data(), most, 0), 0));
+    return bytes;
+  }
+
+ private:
+  int fd_;
+};
+
+// Passes one connection at a time to `port`, and cuts each after `quota()` bytes.
+class Relay {
+ public:
+  explicit Relay(
+      uint16_t port, std::function<int64_t()> quota = [] { return INT64_MAX; })
+      : thread_([this, port, quota = std::move(quota)] {
+          while (true) {
+            const Plug caller = listener_.answer();
+            if (caller.fd() < 0) return;
+            pass(caller, Plug::dialling(port), quota());
+          }
+        }) {}
+  ~Relay() {
+    shutdown(listener_.fd(), SHUT_RDWR);
+    thread_.join();
+  }
+
+  uint16_t port() const { return listener_.port(); }
+
+  std::atomic<int> cuts = 0;
+  std::atomic<bool> swallowing = false;  // until this connection ends
+  std::atomic<bool> trickling = false;
+
+ private:
+  void pass(const Plug& first, const Plug& second, int64_t quota) {
+    std::array<pollfd, 2> ready{{{first.fd(), POLLIN}, {second.fd(), POLLIN}}};
+    for (bool open = true; open && quota > 0 && poll(ready.data(), ready.size(), -1) > 0;) {
+      for (int side = 0; side < 2 && open && quota > 0; ++side) {
+        if (ready[side].revents == 0) continue;
+        const int64_t most = std::min<int64_t>(quota, trickling ? 100 : 1 << 16);
+        const std::string bytes = (side == 0 ? first : second).read(most);
+        open = !bytes.empty();
+        quota -= std::ssize(bytes);
+        if (!swallowing) (side == 0 ? second : first).write(bytes);
+      }
+      if (trickling) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+    }
+    swallowing = false;
+    if (quota == 0) ++cuts;
+  }
+
+  Plug listener_ = Plug::listening();
+  std::thread thread_;
+};
+
+inline std::string bytes_of(const protocol::Frame& frame) {
+  std::string bytes;
+  protocol::append_frame(bytes, frame);
+  return bytes;
+}
+
+// Has a real key, and says whatever it is told to.
+class Puppet {
+ public:
+  Puppet(Plug plug, const fs::path& key, Site site)
+      : plug_(std::move(plug)), context_(key, site, "127.0.0.1"), tls_(context_) {
+    for (take(""); !tls_.secured();) listen();
+  }
+
+  void say(std::string_view bytes) {
+    tls_.encrypt(bytes);
+    plug_.write(tls_.take_output());
+  }
+
+  // Skips frames of other types.
+  template <typename Wanted>
+  Wanted hear() {
+    for (;; listen()) {
+      while (const std::optional<protocol::Frame> frame = reader_.next()) {
+        if (const auto* wanted = std::get_if<Wanted>(&*frame)) return *wanted;
+      }
+    }
+  }
+
+ private:
+  void listen() {
+    const std::string cipher = plug_.read();
+    if (cipher.empty()) throw Error("the puppet's connection ended");
+    take(cipher);
+  }
+
+  void take(std::string_view cipher) {
+    std::string plain;
+    tls_.decrypt(cipher, plain);
+    reader_.feed(plain);
+    plug_.write(tls_.take_output());
+  }
+
+  Plug plug_;
+  protocol::TlsContext context_;
+  protocol::TlsSession tls_;
+  protocol::FrameReader reader_;
+};
+
+}  // namespace farspan
