@@ -14,6 +14,7 @@ from bench.quality import quality
 from bench.ranks import RunError
 from bench.report import Report
 from bench.saving import saving
+from bench.sites import sites
 
 DEFAULT_SUITES = {
     "replicas": suites.replicas,
@@ -22,9 +23,10 @@ DEFAULT_SUITES = {
     "memory": suites.memory,
     "tensor": suites.tensor,
     "saving": saving,
+    "sites": sites,
 }
 ALL_SUITES = [*DEFAULT_SUITES, "quality"]
-LOCAL_SUITES = {"memory", "saving", "quality"}
+LOCAL_SUITES = {"memory", "saving", "sites", "quality"}
 
 
 def parse_arguments() -> argparse.Namespace:

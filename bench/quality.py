@@ -15,11 +15,14 @@ from bench.job import FARSPAN_TRAIN
 from bench.measure import TIMEOUT_SECONDS, announce, read_metrics, scratch
 from bench.ranks import RunError, start_local, wait
 from bench.report import Report
+from bench.sites import start_sites
 
 SEEDS = range(1, 6)
 ROW_LENGTH = 128
 RECIPE = f"--model tiny --steps 400 --batch 8 --seq-len {ROW_LENGTH} --lr 3e-3 --warmup 20"
 EXACT, SHARDED, SPLIT = "--wire exact", "--zero 3 --wire 8bit", "--tp 2 --wire 8bit"
+SITES = "--edge-layers 1,1 --micro-batch 2 --wire 8bit"
+NARROW = (SHARDED, SPLIT, SITES)
 SMOOTHING_STEPS = 10
 
 
@@ -43,8 +46,12 @@ def train_seeds(flags: str, training: Path, held_out: Path) -> Outcome:
             announce(f"farspan {flags} --seed {seed}")
             command = [*FARSPAN_TRAIN, *f"{RECIPE} {flags} --seed {seed}".split()]
             command += ["--data", str(training), "--out", str(out)]
-            with start_local(command, folder, 2) as ranks:
-                wait(ranks, TIMEOUT_SECONDS)
+            if flags == SITES:
+                with start_sites(command, folder / f"sites-{seed}") as (ranks, _):
+                    wait(ranks, TIMEOUT_SECONDS)
+            else:
+                with start_local(command, folder, 2) as ranks:
+                    wait(ranks, TIMEOUT_SECONDS)
 
         # In a process of its own: a child's peak memory starts from its parent's, so PyTorch in
         # this one would spoil the other suites.
@@ -66,7 +73,7 @@ def draw(outcomes: dict[str, Outcome], path: Path) -> None:
     figure, (losses, gaps) = plt.subplots(1, 2, figsize=(8, 2.8), layout="constrained")
     exact = outcomes[EXACT].mean_curve()
     steps = [SMOOTHING_STEPS * (index + 1) for index in range(len(exact))]
-    for (flags, outcome), style in zip(outcomes.items(), ("-", "--", ":"), strict=True):
+    for (flags, outcome), style in zip(outcomes.items(), ("-", "--", ":", "-."), strict=True):
         curve = outcome.mean_curve()
         losses.plot(steps, curve, style, label=flags)
         gaps.plot(steps, [100 * (a / b - 1) for a, b in zip(curve, exact, strict=True)], style)
@@ -83,11 +90,11 @@ def quality(report: Report, text: Path, chart: Path) -> None:
         cut = len(content) * 9 // 10
         training.write_text(content[:cut], encoding="utf-8")
         held_out.write_text(content[cut:], encoding="utf-8")
-        outcomes = {f: train_seeds(f, training, held_out) for f in (EXACT, SHARDED, SPLIT)}
+        outcomes = {f: train_seeds(f, training, held_out) for f in (EXACT, *NARROW)}
 
     exact = outcomes[EXACT].held_out
     rows = [[EXACT, f"{fmean(exact):.4f}", "", ""]]
-    for flags in (SHARDED, SPLIT):
+    for flags in NARROW:
         losses = outcomes[flags].held_out
         gaps = [100 * (a - b) / fmean(exact) for a, b in zip(losses, exact, strict=True)]
         error = stdev(gaps) / math.sqrt(len(gaps))
