@@ -32,7 +32,8 @@ farspan_folder(split TORCH USES farspan_shard)
 farspan_folder(model TORCH USES farspan_split farspan_data farspan_format)
 farspan_folder(optim TORCH USES farspan_shard)
 farspan_folder(store TORCH USES farspan_optim farspan_format)
-farspan_folder(train TORCH USES farspan_model farspan_store)
+farspan_folder(pipeline TORCH USES farspan_model)
+farspan_folder(train TORCH USES farspan_pipeline farspan_store)
 farspan_folder(cli TORCH USES farspan_train CLI11::CLI11 tomlplusplus::tomlplusplus)
 
 # The wire formats give the same bytes on every target only if no multiply and add are fused.

@@ -8,7 +8,7 @@ export PYTHON JOBS
 BUILD := build/dev
 COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
 
-.PHONY: demo build test lint format bench fuzz stress configure lint-tools
+.PHONY: demo demo-edge build test lint format bench fuzz stress configure lint-tools
 .NOTPARALLEL:
 
 demo: configure
@@ -16,6 +16,10 @@ demo: configure
 	rm -rf out/demo
 	$(PYTHON) -m farspan train --model tiny --data examples/demo/sample.txt --out out/demo \
 	    --nproc 2 --grad-wire fp8 --steps 200 --batch 16 --seq-len 128 --lr 3e-3 --warmup 10
+
+demo-edge: configure
+	$(COMPILE) --target farspan_python
+	scripts/demo-edge
 
 build: configure
 	$(COMPILE)

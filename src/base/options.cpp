@@ -66,10 +66,11 @@ struct Reader {
     value = only_word();
   }
   void operator()(std::vector<std::string>& value) const { value = words; }
-  void operator()(std::vector<double>& value) const {
+  template <typename Number>
+  void operator()(std::vector<Number>& value) const {
     value.clear();
     for (const std::string& word : words) {
-      for (const std::string& part : split(word, ',')) value.push_back(number<double>(part));
+      for (const std::string& part : split(word, ',')) value.push_back(number<Number>(part));
     }
   }
 };
@@ -91,7 +92,9 @@ struct Writer {
   std::string operator()(int64_t value) const {
     return static_cast<double>(value) < option.least ? "" : std::to_string(value);
   }
-  std::string operator()(double value) const { return fmt::format("{}", value); }
+  std::string operator()(double value) const {
+    return value < option.least ? "" : fmt::format("{}", value);
+  }
   std::string operator()(const std::string& value) const {
     return value.empty() ? "" : toml_string(value);
   }
@@ -129,11 +132,12 @@ std::string Option::show(const Options& options) const {
   return std::visit([&](auto member) { return Writer{*this}(options.*member); }, field);
 }
 
-std::string show_options(const Options& options) {
+std::string show_options(const Options& options, bool cloud) {
   std::string text;
   for (const Option& option : option_table()) {
     const std::string value = option.show(options);
-    if (!value.empty()) text += fmt::format("{} = {}\n", option.name, value);
+    if (!value.empty() && option.is_for(cloud))
+      text += fmt::format("{} = {}\n", option.name, value);
   }
   return text;
 }

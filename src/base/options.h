@@ -37,6 +37,9 @@ struct Options {
 
   int64_t nproc = 0;
   int64_t tp = 1;
+  int64_t pp = 1;
+  std::vector<int64_t> stage_layers;
+  double in_flight_mb = 0;
   int64_t zero = 0;
   int64_t shard_ranks = 0;
   std::vector<double> shares;
@@ -51,6 +54,11 @@ struct Options {
   double bucket_mb = 8;
   double prefetch_mb = 16;
   bool no_overlap = false;
+
+  std::string cloud;
+  std::string listen;
+  std::string key;
+  std::vector<int64_t> edge_layers;
 
   std::string device = "auto";
   std::string dtype = "auto";
@@ -70,20 +78,32 @@ enum class Scope : uint8_t {
   kMathematics,  // those, and a run that resumes it
 };
 
+// Which command takes a setting.
+enum class Takers : uint8_t {
+  kTrain,
+  kTold,  // train, and an edge tells it to its cloud
+  kBoth,  // train and cloud, each for its own site
+  kCloud,
+};
+
 struct Option {
-  using Field =
-      std::variant<bool Options::*, int64_t Options::*, double Options::*, std::string Options::*,
-                   std::vector<std::string> Options::*, std::vector<double> Options::*>;
+  using Field = std::variant<bool Options::*, int64_t Options::*, double Options::*,
+                             std::string Options::*, std::vector<std::string> Options::*,
+                             std::vector<double> Options::*, std::vector<int64_t> Options::*>;
 
   const char* name;  // the flag without its dashes, and the key in a config file
   Field field;
   const char* value;  // how help shows it; "a|b" lists the only choices of a string
   const char* section;
   Scope scope;
+  Takers takers;
   const char* help;
   double least = 0;
   double most = 1e15;
 
+  bool is_for(bool cloud) const {
+    return takers == Takers::kBoth || cloud == (takers == Takers::kCloud);
+  }
   bool is_switch() const { return std::holds_alternative<bool Options::*>(field); }
   bool takes_files() const {
     return std::holds_alternative<std::vector<std::string> Options::*>(field);
@@ -97,8 +117,8 @@ struct Option {
 
 std::span<const Option> option_table();
 
-// A config file with every setting that has a value.
-std::string show_options(const Options& options);
+// A config file with every setting of the command that has a value.
+std::string show_options(const Options& options, bool cloud = false);
 
 // The settings of at least that scope, by flag.
 std::map<std::string, std::string> settings_of(const Options& options, Scope scope);

@@ -37,7 +37,13 @@ void add_words(const toml::node& node, const std::string& where, std::vector<std
   }
 }
 
-void read_config(const std::string& path, Options& options) {
+[[noreturn]] void refuse_other_commands(const std::string& what, bool cloud) {
+  throw InputError("{} is not for farspan {}", what,
+                   cloud ? "cloud, which is told the job by the edge and takes no data"
+                         : "train, but for farspan cloud");
+}
+
+void read_config(const std::string& path, bool cloud, Options& options) {
   toml::table table;
   try {
     table = toml::parse(read_file(path, kConfigByteLimit));
@@ -57,6 +63,7 @@ void read_config(const std::string& path, Options& options) {
                        value.is_table() ? "; the keys are the flags' names, with no sections"
                                         : suggestion(name, option_names("")));
     }
+    if (!option->is_for(cloud)) refuse_other_commands(where, cloud);
     if (const auto [first, fresh] = spellings.emplace(name, key.str()); !fresh) {
       throw InputError("{} is given twice, also as {}", where, first->second);
     }
@@ -82,30 +89,45 @@ void declare(CLI::App& command, const Option& option) {
   if (!option.is_switch()) declared->type_name(option.value);
 }
 
-Options train_options(const CLI::App& command, const std::string& config) {
+void declare_all(CLI::App& command, bool cloud, std::string& config) {
+  command.add_option("--config", config, "A TOML file whose keys are these flags; flags win")
+      ->type_name("FILE");
+  for (const Option& option : option_table()) {
+    if (option.is_for(cloud)) declare(command, option);
+  }
+}
+
+Options read_options(const CLI::App& command, bool cloud, const std::string& config) {
   Options options;
-  if (!config.empty()) read_config(config, options);
+  if (!config.empty()) read_config(config, cloud, options);
   // Either flag overrides both of the file's ways to say when to stop.
-  if (command.count("--steps") + command.count("--epochs") > 0) options.steps = options.epochs = 0;
+  if (!cloud && command.count("--steps") + command.count("--epochs") > 0)
+    options.steps = options.epochs = 0;
   // And --wire overrides the file's three wires.
   if (command.count("--wire") > 0) {
     options.grad_wire = options.weight_wire = options.activation_wire = "";
   }
   for (const Option& option : option_table()) {
     const std::string flag = std::string("--") + option.name;
-    const CLI::Option* given = command.get_option(flag);
-    if (given->count() > 0) option.set(options, given->reduced_results(), flag);
+    const CLI::Option* given = command.get_option_no_throw(flag);
+    if (given != nullptr && given->count() > 0) option.set(options, given->reduced_results(), flag);
   }
   return options;
 }
 
 [[noreturn]] void refuse_word(const CLI::App& program, const std::string& word) {
   if (program.get_subcommands().empty()) {
-    throw InputError("'{}' is not a command; the commands are train and export", word);
+    throw InputError("'{}' is not a command; the commands are train, cloud, keygen and export",
+                     word);
   }
   const std::string command = program.get_subcommands().front()->get_name();
   const std::string flag = word.substr(0, word.find('='));
-  const std::string hint = command == "train" ? suggestion(flag, option_names("--")) : "";
+  const bool trains = command == "train" || command == "cloud";
+  const std::vector<std::string> flags = option_names("--");
+  if (trains && std::ranges::find(flags, flag) != flags.end()) {
+    refuse_other_commands(flag, command == "cloud");
+  }
+  const std::string hint = trains ? suggestion(flag, flags) : "";
   throw InputError("farspan {} does not take {}{}", command, flag,
                    hint.empty() ? fmt::format("; see farspan {} --help", command) : hint);
 }
@@ -122,9 +144,14 @@ Invocation parse_arguments(const std::vector<std::string>& arguments) {
 
   CLI::App& train = *program.add_subcommand("train", "Train or fine-tune a model");
   std::string config;
-  train.add_option("--config", config, "A TOML file whose keys are these flags; flags win")
-      ->type_name("FILE");
-  for (const Option& option : option_table()) declare(train, option);
+  declare_all(train, /*cloud=*/false, config);
+  CLI::App& cloud = *program.add_subcommand("cloud", "Run the middle of the model for an edge");
+  declare_all(cloud, /*cloud=*/true, config);
+
+  CLI::App& keygen = *program.add_subcommand("keygen", "Make the keys of an edge and its cloud");
+  keygen.add_option("--out", invocation.options.out, "The folder for edge.pem and cloud.pem")
+      ->required()
+      ->type_name("DIR");
 
   CLI::App& convert =
       *program.add_subcommand("export", "Write a checkpoint as a Hugging Face folder");
@@ -150,9 +177,10 @@ Invocation parse_arguments(const std::vector<std::string>& arguments) {
   if (const std::vector<std::string> extra = program.remaining(true); !extra.empty()) {
     refuse_word(program, extra.front());
   }
-  if (train.parsed()) return {kTrain, train_options(train, config), {}};
-  if (!convert.parsed()) throw InputError("give a command, train or export; see farspan --help");
-  invocation.command = kExport;
+  if (train.parsed()) return {kTrain, read_options(train, /*cloud=*/false, config), {}};
+  if (cloud.parsed()) return {kCloud, read_options(cloud, /*cloud=*/true, config), {}};
+  if (!keygen.parsed() && !convert.parsed()) throw InputError("give a command; see farspan --help");
+  invocation.command = keygen.parsed() ? kKeygen : kExport;
   return invocation;
 }
 

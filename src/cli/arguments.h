@@ -9,7 +9,7 @@
 namespace farspan {
 
 struct Invocation {
-  enum class Command : uint8_t { kPrint, kTrain, kExport };
+  enum class Command : uint8_t { kPrint, kTrain, kCloud, kKeygen, kExport };
   Command command = Command::kPrint;
   Options options;
   std::string operand;  // the text to print, or the checkpoint to export

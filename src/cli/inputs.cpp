@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "cli/site.h"
 
 namespace farspan {
 namespace {
@@ -64,13 +65,16 @@ std::optional<Tokenizer> tokenizer_of(const ModelSource& model, const std::strin
 
 }  // namespace
 
-Job prepare_job(const Options& options, int ranks, Host& host, Console& console,
+Job prepare_job(const Options& options, bool is_cloud, int ranks, Host& host, Console& console,
                 Activity& activity) {
-  const Layout layout = check_options(options, ranks);
+  const Layout layout = check_options(options, ranks, is_cloud);
+  if (is_cloud || !options.cloud.empty()) cloud_endpoint(options, is_cloud);
   // A mistyped file name should not cost a download.
   for (const std::string& file : options.data) File::open(file);
   activity.enter("read the model's files");
   ModelSource model = find_model(options.model, layout.tp, host);
+
+  if (is_cloud) return make_cloud_job(options, layout, std::move(model));
 
   activity.enter("prepare the data");
   DataSource text{.tokenizer = tokenizer_of(model, options.model, host), .cache = default_cache()};

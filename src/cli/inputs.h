@@ -8,7 +8,7 @@
 namespace farspan {
 
 // Checks the options, finds or fetches the model, and tokenizes the data. Throws InputError.
-Job prepare_job(const Options& options, int ranks, Host& host, Console& console,
+Job prepare_job(const Options& options, bool is_cloud, int ranks, Host& host, Console& console,
                 Activity& activity);
 
 }  // namespace farspan

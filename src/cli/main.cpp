@@ -3,9 +3,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
+
 #include <cmath>
-#include <csignal>
+
 #include <numeric>
 #include <thread>
 
@@ -14,6 +14,9 @@
 #include "cli/host.h"
 #include "cli/inputs.h"
 #include "cli/meeting.h"
+#include "cli/signals.h"
+#include "cli/site.h"
+#include "link/keys.h"
 #include "store/export.h"
 #include "train/run.h"
 #include "train/tensor_memory.h"
@@ -56,18 +59,6 @@ Failure current_failure() {
   ::_exit(verdict.status);
 }
 
-std::atomic<int> stop_signal = 0;  // NOLINT: a signal handler can reach nothing but a global
-
-std::function<int()> listen_for_stop() {
-  struct sigaction action{};
-  action.sa_handler = [](int number) { stop_signal = number; };
-  action.sa_flags = SA_RESTART;
-  ::sigaction(SIGTERM, &action, nullptr);
-  action.sa_flags |= SA_RESETHAND;  // a second Ctrl-C does not wait
-  ::sigaction(SIGINT, &action, nullptr);
-  return [] { return stop_signal.load(); };
-}
-
 void set_threads(int64_t wanted, int ranks_on_host) {
   if (wanted == 0 && !environment_variable("OMP_NUM_THREADS").empty()) return;
   // A rank that its launcher has pinned has those cores to itself.
@@ -80,7 +71,7 @@ void set_threads(int64_t wanted, int ranks_on_host) {
   at::set_num_threads(wanted > 0 ? static_cast<int>(wanted) : std::max(1, share));
 }
 
-int train_as_rank(const Options& options, const Seat& seat, Host& host) {
+int train_as_rank(const Options& options, bool is_cloud, const Seat& seat, Host& host) {
   Meeting meeting(seat, host, std::chrono::milliseconds(std::llround(options.timeout * 1e3)),
                   end_rank);
   try {
@@ -91,13 +82,15 @@ int train_as_rank(const Options& options, const Seat& seat, Host& host) {
     }
     set_threads(options.threads, meeting.ranks_on_this_host());
     tensor_memory::install();
-    const Job job = prepare_job(options, seat.ranks, host, console, *meeting.meter()->activity);
+    const Job job =
+        prepare_job(options, is_cloud, seat.ranks, host, console, *meeting.meter()->activity);
 
     std::vector<int> everyone(seat.ranks);
     std::iota(everyone.begin(), everyone.end(), 0);
-    const RunContext context{meeting.make_group("job", everyone),
+    const RunContext context{Sites(meeting.make_group("job", everyone)),
                              std::bind_front(&Meeting::make_group, &meeting), listen_for_stop};
-    const int signal = run_training(job, context, console);
+    const int signal = options.key.empty() ? run_training(job, context, console).signal
+                                           : run_site(job, context, console);
     meeting.watchdog().finish();
     return signal == 0 ? 0 : 128 + signal;
   } catch (const std::exception&) {
@@ -107,7 +100,7 @@ int train_as_rank(const Options& options, const Seat& seat, Host& host) {
   }
 }
 
-int train(const Options& options, Host& host) {
+int train(const Options& options, bool is_cloud, Host& host) {
   if (const std::optional<Seat> seat = Seat::from_environment()) {
     if (seat->store_file.empty() && options.nproc > 1) {
       throw InputError(
@@ -121,15 +114,16 @@ int train(const Options& options, Host& host) {
           "--max-restarts",
           options.restarts);
     }
-    return train_as_rank(options, *seat, host);
+    return train_as_rank(options, is_cloud, *seat, host);
   }
   const int ranks = std::max(1, static_cast<int>(options.nproc));
-  if (ranks == 1 && options.restarts == 0) return train_as_rank(options, Seat{}, host);
+  if (ranks == 1 && options.restarts == 0) return train_as_rank(options, is_cloud, Seat{}, host);
 
   // Bad input is found here, once, and the ranks find the model and the tokens in their caches.
   Console console;
   Activity unwatched;
-  prepare_job(options, ranks, host, console, unwatched);
+  prepare_job(options, is_cloud, ranks, host, console, unwatched);
+  if (!options.key.empty()) check_key(options.key, is_cloud ? Site::kCloud : Site::kEdge);
   return host.launch(ranks, static_cast<int>(options.restarts));
 }
 
@@ -148,7 +142,16 @@ int run_command(const std::vector<std::string>& arguments, Host& host) {
     const Invocation invocation = parse_arguments(arguments);
     switch (invocation.command) {
       case Invocation::Command::kTrain:
-        return train(invocation.options, host);
+        return train(invocation.options, /*is_cloud=*/false, host);
+      case Invocation::Command::kCloud:
+        return train(invocation.options, /*is_cloud=*/true, host);
+      case Invocation::Command::kKeygen:
+        make_keys(invocation.options.out);
+        Console().say(
+            fmt::format("Wrote edge.pem and cloud.pem in {}. Keep the first at the edge, and move "
+                        "the second to the cloud.",
+                        invocation.options.out));
+        break;
       case Invocation::Command::kExport:
         return export_folder(invocation);
       case Invocation::Command::kPrint:

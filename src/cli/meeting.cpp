@@ -125,8 +125,9 @@ Group Meeting::make_group(const std::string& purpose, const std::vector<int>& jo
   members.reserve(job_ranks.size());
   for (const int rank : job_ranks) members.push_back({rank, hosts_[rank]});
   const auto rank = static_cast<int>(std::ranges::find(job_ranks, seat_.rank) - job_ranks.begin());
+  const std::string name = fmt::format("{}/{}-{}", purpose, job_ranks.front(), job_ranks.back());
   const auto store = c10::make_intrusive<c10d::PrefixStore>(
-      fmt::format("{}/{}", purpose, job_ranks.front()), store_);
+      fmt::format("{}/{}", name, groups_made_[name]++), store_);
 
   meter_->enter("connect to the other ranks");
   const Activity::Waiting waiting(*meter_->activity);

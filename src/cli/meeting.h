@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -43,7 +44,8 @@ class Meeting {
   std::shared_ptr<Meter> meter_ = std::make_shared<Meter>();
   c10::intrusive_ptr<c10d::Store> store_;
   Interface interface_;
-  std::vector<int> hosts_;  // by rank: the first rank of its host
+  std::vector<int> hosts_;                  // by rank: the first rank of its host
+  std::map<std::string, int> groups_made_;  // by name, since a run may begin again
   std::unique_ptr<Watchdog> watchdog_;
 };
 

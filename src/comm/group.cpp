@@ -163,6 +163,10 @@ const std::shared_ptr<Meter>& Group::meter() const {
   return state_->meter;
 }
 
+Group Group::with_meter(std::shared_ptr<Meter> meter) const {
+  return {state_->backend, state_->members, std::move(meter)};
+}
+
 void Group::exchange(const std::vector<Outgoing>& outgoing,
                      const std::vector<Incoming>& incoming) const {
   const c10::NoGradGuard no_grad;

@@ -50,6 +50,8 @@ class Group {
   int size() const;
   const std::vector<Member>& members() const;
   const std::shared_ptr<Meter>& meter() const;
+  // The same ranks and backend, with costs counted elsewhere.
+  Group with_meter(std::shared_ptr<Meter> meter) const;
 
   // The one primitive: a single all-to-all that carries every tensor. Between two ranks, the n-th
   // tensor sent is the n-th received, and a rank may send to itself. All of `outgoing` is read

@@ -12,8 +12,17 @@ namespace farspan {
 Decoder::Decoder(ModelConfig config, TensorGroup& group)
     : config_(std::move(config)), group_(group), weights_(config_, group.rank(), group.size()) {}
 
-at::Tensor Decoder::embedding(const at::Tensor& tokens) const {
-  return embed(group_, *weights_.embedding, tokens, config_.padding_token);
+at::Tensor Decoder::embedding(const at::Tensor& tokens, bool apart) {
+  const Parameter& table = *weights_.embedding;
+  if (apart && config_.tied && table.value().requires_grad() && !deferred_gradient_.defined()) {
+    deferred_gradient_ = table.value().new_zeros(table.shape(), at::kFloat);
+  }
+  return embed(group_, table, tokens, config_.padding_token, deferred_gradient_);
+}
+
+void Decoder::add_deferred_gradient() {
+  if (!deferred_gradient_.defined()) return;
+  weights_.embedding->gradient().add_(std::exchange(deferred_gradient_, {}));
 }
 
 at::Tensor Decoder::block(int64_t layer, const at::Tensor& hidden, const Packing& packing) const {

@@ -16,7 +16,10 @@ class Decoder {
   const ModelConfig& config() const { return config_; }
   const DecoderWeights& weights() const { return weights_; }
 
-  at::Tensor embedding(const at::Tensor& tokens) const;
+  // A tied table gets gradients from both ends of the model. If the ends' backwards may run in any
+  // order, this one's are summed `apart`, so that the order cannot change the result.
+  at::Tensor embedding(const at::Tensor& tokens, bool apart = false);
+  void add_deferred_gradient();
   // The last one ends with the final norm.
   at::Tensor block(int64_t layer, const at::Tensor& hidden, const Packing& packing) const;
   // See cross_entropy() in split/vocabulary.h.
@@ -30,6 +33,7 @@ class Decoder {
   ModelConfig config_;
   TensorGroup& group_;
   DecoderWeights weights_;
+  at::Tensor deferred_gradient_;
 };
 
 }  // namespace farspan

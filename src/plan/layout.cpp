@@ -55,6 +55,12 @@ void Layout::check() const {
         "number of ranks (--nproc)",
         tp, ranks, show_divisors(ranks));
   }
+  if (ranks / tp % pp != 0) {
+    throw InputError(
+        "--pp {} cannot split {} ranks, with --tp {}, into whole replicas; choose {}, or "
+        "change the number of ranks (--nproc)",
+        pp, ranks, tp, show_divisors(ranks / tp));
+  }
   if (shard_ranks > 0 && zero == 0) {
     throw InputError(
         "--shard-ranks {} has no effect with --zero 0, which shards nothing; add "
@@ -86,7 +92,7 @@ std::vector<int> Layout::tensor_ranks(int rank) const {
 }
 
 std::vector<int> Layout::replica_ranks(int rank) const {
-  return progression(rank % tp, tp, replicas());
+  return progression(rank - replica_of(rank) * tp, tp, replicas());
 }
 
 std::vector<int> Layout::shard_group(int rank) const {
@@ -94,7 +100,23 @@ std::vector<int> Layout::shard_group(int rank) const {
 }
 
 std::vector<int> Layout::copy_ranks(int rank) const {
-  return progression(rank % (shards() * tp), shards() * tp, replicas() / shards());
+  const int stride = shards() * tp;
+  return progression(rank - replica_of(rank) / shards() * stride, stride, replicas() / shards());
+}
+
+std::vector<int> Layout::owners(int64_t micro_batches) const {
+  // Each goes to the replica that would be done with it first.
+  std::vector<double> taken(replicas());
+  const auto done = [&](int replica) {
+    return (taken[replica] + 1) / (shares.empty() ? 1 : shares[replica]);
+  };
+  const std::vector<int> all = progression(0, 1, replicas());
+  std::vector<int> result(micro_batches);
+  for (int& owner : result) {
+    owner = *std::ranges::min_element(all, {}, done);
+    ++taken[owner];
+  }
+  return result;
 }
 
 std::vector<Interval> Layout::slots(int64_t rows, int64_t micro_batch, int replica) const {

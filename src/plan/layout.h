@@ -7,20 +7,23 @@
 
 namespace farspan {
 
-// How a job's ranks divide the work. The ranks of a tensor-parallel group are neighbours, since
-// they talk the most; then come the replicas that shard together.
+// How a site's ranks divide the work. Those that talk the most are neighbours: first the ranks of a
+// tensor-parallel group, then the replicas that shard together, and last the stages.
 struct Layout {
   int ranks = 1;
   int tp = 1;
   int zero = 0;
   int shard_ranks = 0;         // 0: all replicas
   std::vector<double> shares;  // of each batch, by replica; empty: equal
+  int pp = 1;
 
   // Throws InputError unless the numbers fit together.
   void check() const;
 
-  int replicas() const { return ranks / tp; }
-  int replica_of(int rank) const { return rank / tp; }
+  int stage_ranks() const { return ranks / pp; }
+  int stage_of(int rank) const { return rank / stage_ranks(); }
+  int replicas() const { return stage_ranks() / tp; }
+  int replica_of(int rank) const { return rank % stage_ranks() / tp; }
   // Into how many shards the optimizer's state is cut.
   int shards() const;
 
@@ -33,6 +36,9 @@ struct Layout {
   // Which rows of a batch one replica runs in each of its slots. Every replica gets the same number
   // of slots, some perhaps empty, none longer than `micro_batch`.
   std::vector<Interval> slots(int64_t rows, int64_t micro_batch, int replica) const;
+
+  // In a pipeline, the replica that runs each micro-batch: all take turns, as their shares say.
+  std::vector<int> owners(int64_t micro_batches) const;
 };
 
 }  // namespace farspan

@@ -16,6 +16,7 @@ struct TrafficFacts {
   int64_t slots = 1;  // micro-batches a step
   bool recompute = false;
   bool keep_inputs = false;
+  bool pipelined = false;
 };
 
 // An upper bound with one rank a host: level 3 sends less where it need not gather a unit again.

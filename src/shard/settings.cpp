@@ -8,6 +8,7 @@ Groups Groups::make(const Layout& layout, const Group& job, const GroupFactory& 
     return ranks.size() == 1 ? Group(job.meter(), rank) : factory(purpose, ranks);
   };
   Groups groups{job};
+  groups.factory = factory;
   groups.tensor = make("tensor", layout.tensor_ranks(rank));
   groups.replicas = make("replicas", layout.replica_ranks(rank));
   // These share a lane with the replicas' group, so they can be that group.

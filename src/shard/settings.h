@@ -18,6 +18,9 @@ struct ShardSettings {
   // The caller's code runs the same units on every rank by construction. Ranks then compare their
   // histories once a step, instead of paying a round trip before every transfer.
   bool lockstep = false;
+  // Weights are gathered, and gradients reduced, once a step whatever the level, so the replicas
+  // may run any number of micro-batches, as in a pipeline.
+  bool once_a_step = false;
 };
 
 // One rank's groups, as Layout defines them. The default is a job of one rank.
@@ -27,6 +30,7 @@ struct Groups {
   Group replicas = job;
   Group shards = job;
   Group copies = job;
+  GroupFactory factory;  // for more
 
   static Groups make(const Layout& layout, const Group& job, const GroupFactory& factory);
 };

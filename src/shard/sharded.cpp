@@ -77,7 +77,7 @@ Pending Sharded::submit(const std::string& operation, std::function<void()> job)
 void Sharded::acquire(int unit, bool backward) {
   UnitState& state = units_[unit];
   ++state.readers;
-  if (settings_.zero == 3) {
+  if (gathers_by_unit()) {
     history_.add((backward ? "backward of " : "forward of ") + state.name);
     const bool training = last_.has_value() || c10::GradMode::is_enabled();
     if (!last_) horizon_ = training ? Lookahead::Horizon::kPass : Lookahead::Horizon::kForward;
@@ -90,7 +90,7 @@ void Sharded::acquire(int unit, bool backward) {
   for (const size_t index : state.buckets) buckets_[index].bucket->await_weights();
 }
 
-// Below level 3 whole weights last, so all are fetched at once, in one order whatever a rank runs.
+// In one order, whatever a rank runs.
 void Sharded::gather_everything() {
   for (auto state = buckets_.rbegin(); state != buckets_.rend(); ++state) {
     state->bucket->start_gather(submit_);
@@ -99,7 +99,7 @@ void Sharded::gather_everything() {
 
 void Sharded::release(int unit) {
   --units_[unit].readers;
-  if (settings_.zero == 3) arrange_weights();
+  if (gathers_by_unit()) arrange_weights();
 }
 
 // Holds the weights that are being read or soon will be, and no others.
@@ -209,6 +209,7 @@ void Sharded::finish_call(Call& call, const Tensors& gradients) {
 }
 
 void Sharded::send_ready(bool everything) {
+  if (settings_.once_a_step && !last_.value_or(false)) return;
   const auto finished = [&](int unit) {
     return units_[unit].visited && units_[unit].open_calls == 0;
   };
@@ -216,7 +217,7 @@ void Sharded::send_ready(bool everything) {
     if (state.sent || !state.bucket->trainable()) continue;
     if (!everything && !std::ranges::all_of(state.units, finished)) {
       // Below level 3 ranks may run different units, so buckets leave in one fixed order.
-      if (settings_.zero < 3) return;
+      if (!gathers_by_unit()) return;
       continue;
     }
     state.sent = true;
@@ -236,12 +237,12 @@ void Sharded::send_ready(bool everything) {
   }
 }
 
-void Sharded::backward(const at::Tensor& loss, bool last) {
+void Sharded::backward(const at::Tensor& output, bool last, const at::Tensor& gradient) {
   last_ = last;
   horizon_ = last ? Lookahead::Horizon::kPass : Lookahead::Horizon::kNextPass;
-  if (loss.defined() && loss.requires_grad()) loss.backward();
+  if (output.defined() && output.requires_grad()) output.backward(gradient);
   // A rank that ran no unit still owes the others its part of their gathers.
-  if (settings_.zero < 3) gather_everything();
+  if (!gathers_by_unit()) gather_everything();
   send_ready(true);
   last_.reset();
   lookahead_.end_pass();

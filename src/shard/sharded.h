@@ -39,7 +39,12 @@ class Sharded {
 
   // Buckets are sent as their units finish. After the step's `last` backward every transfer has
   // been waited for, and the slices hold the gradients of the whole job.
-  void backward(const at::Tensor& loss, bool last);
+  // `output` is a loss, or else has a `gradient`; it may be undefined if nothing is left to run.
+  void backward(const at::Tensor& output, bool last, const at::Tensor& gradient = {});
+
+  // Starts to fetch all whole weights that are not current. run() does so unless they come and go
+  // unit by unit; a replica that may have nothing to run calls it first.
+  void gather_everything();
 
   // Waits for every transfer and frees what was gathered, as the last backward does.
   void rest();
@@ -85,7 +90,7 @@ class Sharded {
   Pending submit(const std::string& operation, std::function<void()> job);
 
   void acquire(int unit, bool backward);
-  void gather_everything();
+  bool gathers_by_unit() const { return settings_.zero == 3 && !settings_.once_a_step; }
   void release(int unit);
   void arrange_weights();
 

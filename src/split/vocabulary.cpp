@@ -80,14 +80,14 @@ at::Tensor finish_softmax(const PartialSoftmax& part, int rank, const Parameter&
 }  // namespace
 
 at::Tensor embed(TensorGroup& group, const Parameter& table, const at::Tensor& tokens,
-                 std::optional<int64_t> padding) {
-  const auto backward = [&group, &table, tokens, padding](const Tensors&,
-                                                          const Tensors& gradients) {
-    const at::Tensor sum = table.gradient();
+                 std::optional<int64_t> padding, const at::Tensor& sum) {
+  const auto backward = [&group, &table, tokens, padding, sum](const Tensors&,
+                                                               const Tensors& gradients) {
+    const at::Tensor into = sum.defined() ? sum : table.gradient();
     group.start_gather(gradients[0], tokens.numel())
         .for_each([&](Interval part, const at::Tensor& gradient) {
           const Hits hits = find_hits(table, rows_of(tokens, part), padding);
-          sum.index_add_(0, hits.rows, gradient.index_select(0, hits.places).to(at::kFloat));
+          into.index_add_(0, hits.rows, gradient.index_select(0, hits.places).to(at::kFloat));
         });
     return Tensors{};
   };

@@ -10,9 +10,10 @@ namespace farspan {
 
 // From all `tokens` to this rank's rows of their embeddings. As in torch.nn.Embedding, looking up
 // the `padding` token adds nothing to the table's gradient.
+// The gradient is added to `sum` if that is defined, and otherwise to the table's.
 // Forward: reduce-scatter. Backward: all-gather; it does not read the table.
 at::Tensor embed(TensorGroup& group, const Parameter& table, const at::Tensor& tokens,
-                 std::optional<int64_t> padding);
+                 std::optional<int64_t> padding, const at::Tensor& sum = {});
 
 // scale * the sum of cross-entropies of all `targets` that are not negative; the same on every
 // rank. `hidden` is this rank's rows. Logits exist only for a few rows at a time, so the gradients

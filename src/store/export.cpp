@@ -1,7 +1,9 @@
 #include "store/export.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 
+#include <algorithm>
 #include <cstring>
 #include <iomanip>
 #include <optional>
@@ -66,45 +68,74 @@ fs::path find_checkpoint(const fs::path& source) {
   return source;
 }
 
-}  // namespace
-
-void export_model(const Sharded& model, const std::map<std::string, Shape>& shapes,
-                  const std::map<std::string, std::string>& assets, const fs::path& folder) {
+// Gives the first rank each tensor that this site holds, whole, by name.
+void collect(const Sharded& model, const std::map<std::string, Shape>& shapes,
+             const std::function<void(const std::string&, const at::Tensor&)>& take) {
   const Groups& groups = model.groups();
-  groups.job.meter()->enter("export the model");
   std::multimap<std::string, const Slice*> owned;
   for (const Slice& slice : model.slices()) {
     if (groups.copies.rank() == 0 && slice.piece.holders.first == groups.tensor.rank()) {
       owned.emplace(slice.piece.name, &slice);
     }
   }
-  auto holdings = gather_holdings(groups.job, owned, shapes);
-  std::optional<ModelFolderWriter> writer;
-  if (groups.job.rank() == 0) writer.emplace(folder, shapes, "F32", assets);
-
-  for (const auto& [name, shape] : shapes) {
-    const at::Tensor whole = at::empty({writer ? count_of(shape) : 0}, at::kFloat);
+  for (const auto& [name, holdings] : gather_holdings(groups.job, owned, shapes)) {
     std::vector<Outgoing> outgoing;
     for (auto [next, end] = owned.equal_range(name); next != end; ++next) {
       outgoing.push_back({next->second->master.to(at::kFloat), {}, {0}});
     }
+    if (groups.job.rank() != 0) {
+      groups.job.exchange(outgoing, {});
+      continue;
+    }
     std::vector<Incoming> incoming;
-    for (const auto& [rank, region] : writer ? holdings[name] : std::vector<Holding>()) {
+    for (const auto& [rank, region] : holdings) {
       incoming.push_back({at::empty({region.count()}, at::kFloat), Wire::kExact, at::kFloat, rank});
     }
     groups.job.exchange(outgoing, incoming);
-    if (!writer) continue;
+    const Region all = Region::whole(shapes.at(name));
+    const at::Tensor whole = at::empty({all.count()}, at::kFloat);
     for (size_t i = 0; i < incoming.size(); ++i) {
-      for_each_shared_run(Region::whole(shape), holdings[name][i].region,
-                          [&](const SharedRun& run) {
-                            std::memcpy(whole.data_ptr<float>() + run.in_first,
-                                        incoming[i].values.const_data_ptr<float>() + run.in_second,
-                                        run.count * sizeof(float));
-                          });
+      for_each_shared_run(all, holdings[i].region, [&](const SharedRun& run) {
+        std::memcpy(whole.data_ptr<float>() + run.in_first,
+                    incoming[i].values.const_data_ptr<float>() + run.in_second,
+                    run.count * sizeof(float));
+      });
     }
-    write_finite(*writer, name, whole);
+    take(name, whole);
   }
-  if (writer) writer->commit([&] { groups.job.meter()->activity->tick(); });
+}
+
+// False if the cloud was lost on the way.
+bool fetch(const Sites& sites, const std::map<std::string, Shape>& shapes,
+           const ModelFolderWriter& writer) {
+  const Activity::Waiting waiting(*sites.ranks().meter()->activity);
+  return std::ranges::all_of(shapes, [&](const auto& tensor) {
+    const int64_t count = count_of(tensor.second);
+    std::optional<std::string> bytes = sites.receive(Message::kWeights, count * sizeof(float));
+    if (bytes)
+      write_finite(writer, tensor.first, at::from_blob(bytes->data(), {count}, at::kFloat));
+    return bytes.has_value();
+  });
+}
+
+}  // namespace
+
+void export_model(const Sharded& model, const std::map<std::string, Shape>& shapes,
+                  const std::map<std::string, std::string>& assets, const fs::path& folder,
+                  const Sites& sites) {
+  Meter& meter = *sites.ranks().meter();
+  meter.enter("export the model");
+  std::optional<ModelFolderWriter> writer;
+  if (sites.ranks().rank() == 0 && !sites.is_cloud()) writer.emplace(folder, shapes, "F32", assets);
+  std::map<std::string, Shape> elsewhere = shapes;
+  collect(model, shapes, [&](const std::string& name, const at::Tensor& whole) {
+    elsewhere.erase(name);
+    if (writer) return write_finite(*writer, name, whole);
+    sites.send(Message::kWeights,
+               {static_cast<const char*>(whole.const_data_ptr()), whole.nbytes()});
+  });
+  if (writer && fetch(sites, elsewhere, *writer)) writer->commit([&] { meter.activity->tick(); });
+  sites.barrier();
 }
 
 fs::path export_checkpoint(const fs::path& source, const fs::path& folder, at::ScalarType dtype) {
@@ -114,6 +145,12 @@ fs::path export_checkpoint(const fs::path& source, const fs::path& folder, at::S
     throw InputError(
         "--out {} is a checkpoint, which an export would damage; choose another folder",
         folder.string());
+  }
+  if (checkpoint.manifest().settings.contains(kSiteSetting)) {
+    throw InputError(
+        "{} holds one site's part of an edge-cloud run; the whole model is written on "
+        "the edge when the run ends, so start both sites with --steps {}",
+        found.string(), checkpoint.manifest().progress.step);
   }
   const std::map<std::string, Shape> shapes = checkpoint.weight_shapes();
   ModelFolderWriter writer(folder, shapes, dtype == at::kBFloat16 ? "BF16" : "F32",

@@ -31,6 +31,8 @@ class Output {
 };
 
 constexpr const char* kManifestName = "manifest.json";
+// Among a manifest's settings if it has only the edge's or the cloud's part of a model.
+constexpr const char* kSiteSetting = "site";
 
 fs::path checkpoint_folder(const fs::path& checkpoints, int64_t step);
 // The steps that have a folder, whole or not, newest first.

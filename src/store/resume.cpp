@@ -72,12 +72,14 @@ void read_state(Checkpoint& checkpoint, const std::vector<StatePart>& state, Act
 }  // namespace
 
 std::optional<Progress> resume(const Output& output, const Group& job,
-                               const std::vector<StatePart>& state, const ResumeHooks& hooks) {
+                               const std::vector<StatePart>& state, const ResumeHooks& hooks,
+                               int64_t up_to) {
   job.meter()->enter("read the checkpoint");
   std::vector<std::string> passed_over;
   std::optional<std::string> newest_fault;
   std::optional<Progress> progress;
   for (const int64_t step : steps_on_any_disk(output, job)) {
+    if (step > up_to) continue;
     const fs::path folder = checkpoint_folder(output.checkpoints(), step);
     FoundManifest found = find_manifest(output, job, folder / kManifestName);
     std::optional<std::string> fault = found.fault;

@@ -17,10 +17,11 @@ struct ResumeHooks {
   std::function<void(const std::string&)> warn;
 };
 
-// Collective. Fills `state` from the newest checkpoint of which every rank can read its part.
-// Returns nothing if no save was ever finished; throws InputError if some were and none can be
-// read.
+// Collective. Fills `state` from the newest checkpoint, `up_to` a step, of which every rank can
+// read its part. Returns nothing if no save was ever finished; throws InputError if some were and
+// none can be read.
 std::optional<Progress> resume(const Output& output, const Group& job,
-                               const std::vector<StatePart>& state, const ResumeHooks& hooks);
+                               const std::vector<StatePart>& state, const ResumeHooks& hooks,
+                               int64_t up_to = INT64_MAX);
 
 }  // namespace farspan

@@ -20,6 +20,7 @@ std::string counted(int64_t count, const char* noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
+// Of the first rank.
 double predict_bytes(const Job& job, const Decoder& decoder, bool exact) {
   const Options& options = job.options;
   const double compute_bytes = options.dtype == "bf16" ? 2 : 4;
@@ -27,10 +28,14 @@ double predict_bytes(const Job& job, const Decoder& decoder, bool exact) {
     const Wire wire = exact ? Wire::kExact : parse_wire(name);
     return wire == Wire::kExact ? count * exact_bytes : encoded_bytes(wire, count);
   };
-  TrafficFacts facts{.layers = job.model.config.layers,
-                     .recompute = options.recompute,
-                     .keep_inputs = options.keep_inputs || options.recompute};
-  for (const Unit& unit : decoder.weights().units()) {
+  const Placement placement = job.placement();
+  const bool has_back = std::ssize(placement.chunks) > job.layout.pp;
+  TrafficFacts facts{
+      .layers = placement.chunks.front().length + (has_back ? placement.chunks.back().length : 0),
+      .recompute = options.recompute,
+      .keep_inputs = options.keep_inputs || options.recompute,
+      .pipelined = job.is_pipelined()};
+  for (const Unit& unit : units_of_rank(decoder.weights(), placement, job.layout, 0)) {
     for (const Parameter* parameter : unit.parameters) {
       const bool coded = parameter->is_matrix();
       facts.gradient_bytes += bytes(coded ? options.grad_wire : "exact", parameter->room(), 4);
@@ -54,6 +59,7 @@ std::string describe_layout(const Job& job, const Group& ranks) {
       fmt::format("{} on {}: {}", counted(layout.ranks, "rank"), counted(std::ssize(hosts), "host"),
                   counted(layout.replicas(), "replica"));
   if (layout.tp > 1) text += fmt::format(" of {} tensor-parallel ranks", layout.tp);
+  if (layout.pp > 1) text += fmt::format(" in {} stages", layout.pp);
   if (layout.zero > 0) {
     text += fmt::format(", ZeRO-{} in {}", layout.zero, counted(layout.shards(), "shard"));
   }
@@ -62,11 +68,29 @@ std::string describe_layout(const Job& job, const Group& ranks) {
                             counted(at::get_num_threads(), "thread"));
 }
 
+std::string describe_layers(const Job& job) {
+  std::vector<std::string> parts;
+  for (const Interval layers : job.placement().chunks) {
+    const int stage = static_cast<int>(parts.size()) % job.layout.pp;
+    const std::string span =
+        layers.length == 1 ? fmt::format("{}", layers.start)
+                           : fmt::format("{}-{}", layers.start, layers.start + layers.length - 1);
+    parts.push_back(layers.length == 0 ? "" : fmt::format("{} on stage {}", span, stage));
+  }
+  std::erase(parts, "");
+  std::string text = fmt::to_string(fmt::join(parts, ", "));
+  if (job.peer.stages == 0) return text;
+  return text + fmt::format("; the rest at the {} ({}, {}), over {} activations",
+                            job.is_cloud() ? "edge" : "cloud", counted(job.peer.stages, "stage"),
+                            counted(job.peer.replicas, "replica"), job.link_wire);
+}
+
 std::string describe_wires(const Job& job, const Decoder& decoder) {
   std::vector<std::string> wires;
   if (job.layout.replicas() > 1) wires.push_back(job.options.grad_wire + " gradients");
   if (job.layout.shards() > 1) wires.push_back(job.options.weight_wire + " weights");
-  if (job.layout.tp > 1) wires.push_back(job.options.activation_wire + " activations");
+  if (job.layout.tp > 1 || job.is_pipelined())
+    wires.push_back(job.options.activation_wire + " activations");
   const double bytes = predict_bytes(job, decoder, false);
   const double exact = predict_bytes(job, decoder, true);
   return fmt::format("{}: up to {} a rank a step{}", fmt::join(wires, ", "), show_bytes(bytes),
@@ -88,19 +112,24 @@ void show_summary(Console& console, const Job& job, Trainer& trainer) {
                                 ? fmt::format("; no weights given, so initialised from --seed {}",
                                               options.seed)
                                 : ""));
-  const size_t slots = job.layout.slots(options.batch, options.micro_batch, 0).size();
+  const int64_t slots = job.is_pipelined()
+                            ? (options.batch + options.micro_batch - 1) / options.micro_batch
+                            : std::ssize(job.layout.slots(options.batch, options.micro_batch, 0));
   line("data",
-       fmt::format("{} of up to {} tokens; {} of {}{}", counted(job.data.size(), "row"),
-                   options.seq_len, counted(job.last_step(), "step"), counted(options.batch, "row"),
+       fmt::format("{} of up to {} tokens; {} of {}{}",
+                   job.data ? counted(job.data->size(), "row") : "the edge's rows", options.seq_len,
+                   counted(job.last_step(), "step"), counted(options.batch, "row"),
                    slots > 1 ? fmt::format(", in {} micro-batches", slots) : ""));
   line("layout", describe_layout(job, trainer.model().groups().job));
+  if (job.is_pipelined()) line("layers", describe_layers(job));
   const Bucket::Footprint lasting = trainer.model().footprint();
   const int64_t moments = trainer.optimizer().moment_bytes();
   line("memory", fmt::format("{} a rank, plus activations: weights {}, gradients {}, moments {}",
                              show_bytes(lasting.weights + lasting.gradients + moments),
                              show_bytes(lasting.weights), show_bytes(lasting.gradients),
                              show_bytes(moments)));
-  if (job.layout.ranks > 1) line("wires", describe_wires(job, trainer.decoder()));
+  if (job.layout.ranks > 1 || (job.data && job.is_pipelined()))
+    line("wires", describe_wires(job, trainer.decoder()));
 }
 
 ProgressDisplay::ProgressDisplay(Console& console, int64_t first_step, int64_t last_step)
@@ -120,10 +149,11 @@ void ProgressDisplay::show(const StepMetrics& metrics) {
   recent_seconds_ = std::lerp(recent_seconds_, metrics.seconds, weight);
   recent_tokens_ = std::lerp(recent_tokens_, metrics.input_tokens, weight);
 
-  const std::string text = fmt::format("step {:>{}}/{}  loss {:.4f}  {} tokens/s  {} left",
-                                       metrics.step, std::to_string(last_step_).size(), last_step_,
-                                       metrics.loss, show_count(recent_tokens_ / recent_seconds_),
-                                       show_seconds(recent_seconds_ * (last_step_ - metrics.step)));
+  const std::string text = fmt::format(
+      "step {:>{}}/{}  {}{} tokens/s  {} left", metrics.step, std::to_string(last_step_).size(),
+      last_step_, metrics.tokens > 0 ? fmt::format("loss {:.4f}  ", metrics.loss) : "",
+      show_count(recent_tokens_ / recent_seconds_),
+      show_seconds(recent_seconds_ * (last_step_ - metrics.step)));
   const auto now = std::chrono::steady_clock::now();
   if (metrics.step == first_step_ || metrics.step == last_step_ || metrics.eval_loss ||
       metrics.step % std::max<int64_t>(1, last_step_ / kLinesARun) == 0 ||

@@ -5,12 +5,15 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "plan/partition.h"
+#include "store/output.h"
 
 namespace farspan {
 namespace {
 
 constexpr int64_t kUsualSequenceLength = 512;
 constexpr int64_t kUsualMicroBatchTokens = 2048;
+constexpr int64_t kMicroBatchesAStage = 8;
 
 void choose_wires(Options& options, const Layout& layout, std::vector<std::string>& warnings) {
   const auto choose = [&](std::string& wire, const char* flag, const char* narrow, bool travels,
@@ -24,20 +27,63 @@ void choose_wires(Options& options, const Layout& layout, std::vector<std::strin
   choose(options.grad_wire, "--grad-wire", "fp8", layout.replicas() > 1, "a second replica");
   choose(options.weight_wire, "--weight-wire", "int8", layout.shards() > 1,
          "--zero 1, 2 or 3 on several replicas");
-  choose(options.activation_wire, "--activation-wire", "int8", layout.tp > 1, "--tp");
+  choose(options.activation_wire, "--activation-wire", "int8",
+         layout.tp > 1 || layout.pp > 1 || !options.cloud.empty(), "--tp, --pp or --cloud");
+}
+
+// What is the same for an edge, a cloud and a job at one site.
+Job start_job(Options options, const Layout& layout, ModelSource model) {
+  model.config.check_split(layout.tp);
+  std::vector<std::string> warnings = model.warnings;
+  if (options.device == "auto") options.device = "cpu";
+  if (options.dtype == "auto") options.dtype = "fp32";
+  choose_wires(options, layout, warnings);
+  return {std::move(options), layout, std::move(model), {}, {}, std::move(warnings)};
+}
+
+int64_t usual_micro_batch(const Options& options, const Layout& layout) {
+  const int64_t rows = kUsualMicroBatchTokens / options.seq_len;
+  const int64_t stages = layout.pp + (options.cloud.empty() ? 0 : 1);
+  if (stages == 1) return std::max<int64_t>(1, rows);
+  const int64_t to_fill = options.batch / (kMicroBatchesAStage * stages * layout.replicas());
+  return std::max<int64_t>(1, std::min(rows, to_fill));
+}
+
+void check_site_options(const Options& options, bool cloud) {
+  const bool has_peer = cloud || !options.cloud.empty();
+  if (has_peer && options.key.empty()) {
+    throw InputError("--key is required between two sites; make a pair with farspan keygen");
+  }
+  if (!has_peer && (!options.key.empty() || !options.edge_layers.empty())) {
+    throw InputError("{} needs --cloud", options.key.empty() ? "--edge-layers" : "--key");
+  }
 }
 
 }  // namespace
 
+Placement Job::placement() const {
+  const ModelConfig& config = model.config;
+  const int64_t attention = 2 * (config.heads + config.key_heads) * config.head_width;
+  const LayerPlan plan{
+      config.layers, static_cast<double>(config.vocabulary) / (attention + 3 * config.mlp_width),
+      layout.pp,     options.edge_layers,
+      is_cloud(),    options.stage_layers};
+  Placement placement{{layout.pp + peer.stages}, is_cloud() ? peer.stages : 0, {}, plan.chunks()};
+  placement.replicas.assign(placement.ring.stages, peer.replicas);
+  std::fill_n(placement.replicas.begin() + placement.first_stage, layout.pp, layout.replicas());
+  return placement;
+}
+
 int64_t Job::last_step() const {
-  if (options.steps > 0) return options.steps;
-  return options.epochs * ((data.size() + options.batch - 1) / options.batch);
+  if (options.steps > 0 || !data) return options.steps;
+  return options.epochs * ((data->size() + options.batch - 1) / options.batch);
 }
 
 std::map<std::string, std::string> Job::identity(Scope scope) const {
   std::map<std::string, std::string> settings = settings_of(options, scope);
   settings["--model"] = "content " + to_hex(model.fingerprint());
-  settings["--data"] = "content " + to_hex(data.fingerprint());
+  if (data) settings["--data"] = "content " + to_hex(data->fingerprint());
+  if (is_cloud() || !options.cloud.empty()) settings[kSiteSetting] = data ? "edge" : "cloud";
   if (scope < Scope::kMathematics) {
     settings["--eval-data"] = held_out ? "content " + to_hex(held_out->fingerprint()) : "not given";
   } else {
@@ -46,12 +92,15 @@ std::map<std::string, std::string> Job::identity(Scope scope) const {
   return settings;
 }
 
-Layout check_options(const Options& options, int ranks) {
+Layout check_options(const Options& options, int ranks, bool cloud) {
   for (const auto& [flag, missing] : {std::pair{"--model", options.model.empty()},
-                                      {"--data", options.data.empty()},
+                                      {"--data", !cloud && options.data.empty()},
+                                      {"--listen", cloud && options.listen.empty()},
                                       {"--out", options.out.empty()}}) {
-    if (missing) throw InputError("{} is required; see farspan train --help", flag);
+    if (missing)
+      throw InputError("{} is required; see farspan {} --help", flag, cloud ? "cloud" : "train");
   }
+  check_site_options(options, cloud);
   if (options.steps > 0 && options.epochs > 0) {
     throw InputError("--steps {} and --epochs {} both say when to stop; give one of them",
                      options.steps, options.epochs);
@@ -59,44 +108,47 @@ Layout check_options(const Options& options, int ranks) {
   if (options.eval_every > 0 && options.eval_data.empty()) {
     throw InputError("--eval-every {} needs --eval-data", options.eval_every);
   }
-  Layout layout{ranks, static_cast<int>(options.tp), static_cast<int>(options.zero),
-                static_cast<int>(options.shard_ranks), options.shares};
+  Layout layout{ranks,
+                static_cast<int>(options.tp),
+                static_cast<int>(options.zero),
+                static_cast<int>(options.shard_ranks),
+                options.shares,
+                static_cast<int>(options.pp)};
   layout.check();
   return layout;
 }
 
 Job make_job(Options options, const Layout& layout, ModelSource model, DataSource text) {
-  const ModelConfig& config = model.config;
-  config.check_split(layout.tp);
-  std::vector<std::string> warnings = model.warnings;
-
+  const int64_t positions = model.config.positions;
   if (options.steps == 0 && options.epochs == 0) options.epochs = 1;
-  if (options.seq_len == 0) options.seq_len = std::min(kUsualSequenceLength, config.positions);
-  if (options.micro_batch == 0) {
-    options.micro_batch = std::max<int64_t>(1, kUsualMicroBatchTokens / options.seq_len);
-  }
-  if (options.device == "auto") options.device = "cpu";
-  if (options.dtype == "auto") options.dtype = "fp32";
-  choose_wires(options, layout, warnings);
+  if (options.seq_len == 0) options.seq_len = std::min(kUsualSequenceLength, positions);
+  if (options.micro_batch == 0) options.micro_batch = usual_micro_batch(options, layout);
+  if (!options.cloud.empty() && options.edge_layers.empty()) options.edge_layers = {1, 1};
+  Job job = start_job(std::move(options), layout, std::move(model));
+  job.link_wire = job.options.activation_wire;
+  job.evaluates = !job.options.eval_data.empty();
 
-  text.sequence_length = options.seq_len;
-  text.vocabulary = config.vocabulary;
+  text.sequence_length = job.options.seq_len;
+  text.vocabulary = job.model.config.vocabulary;
   const auto read = [&](const std::vector<std::string>& files) {
     text.files.assign(files.begin(), files.end());
     Dataset rows(text);
-    warnings.insert(warnings.end(), rows.warnings().begin(), rows.warnings().end());
+    job.warnings.insert(job.warnings.end(), rows.warnings().begin(), rows.warnings().end());
     return rows;
   };
-  Dataset data = read(options.data);
-  std::optional<Dataset> held_out;
-  if (!options.eval_data.empty()) held_out = read(options.eval_data);
+  job.data = read(job.options.data);
+  if (job.evaluates) job.held_out = read(job.options.eval_data);
 
-  if (options.seq_len > config.positions) {
-    warnings.push_back(fmt::format("--seq-len {} is more than the model's {} positions",
-                                   options.seq_len, config.positions));
+  if (job.options.seq_len > positions) {
+    job.warnings.push_back(fmt::format("--seq-len {} is more than the model's {} positions",
+                                       job.options.seq_len, positions));
   }
-  return {std::move(options), layout, std::move(model), std::move(data), std::move(held_out),
-          std::move(warnings)};
+  job.placement();
+  return job;
+}
+
+Job make_cloud_job(Options options, const Layout& layout, ModelSource model) {
+  return start_job(std::move(options), layout, std::move(model));
 }
 
 }  // namespace farspan

@@ -7,6 +7,7 @@
 #include "base/options.h"
 #include "data/dataset.h"
 #include "model/source.h"
+#include "pipeline/wiring.h"
 #include "plan/layout.h"
 
 namespace farspan {
@@ -16,9 +17,23 @@ struct Job {
   Options options;  // with the defaults that depend on the model and the data filled in
   Layout layout;
   ModelSource model;
-  Dataset data;
+  std::optional<Dataset> data;  // a cloud has none
   std::optional<Dataset> held_out;
   std::vector<std::string> warnings;
+
+  // The other site, once its terms are known.
+  struct Peer {
+    int stages = 0;
+    int replicas = 0;
+  };
+  Peer peer;
+  std::string link_wire = "exact";
+  bool evaluates = false;
+
+  bool is_cloud() const { return !data.has_value(); }
+  bool is_pipelined() const { return layout.pp > 1 || is_cloud() || !options.cloud.empty(); }
+  // Throws InputError if the layers cannot be shared out as the options say.
+  Placement placement() const;
 
   // The step at which the run ends.
   int64_t last_step() const;
@@ -28,9 +43,12 @@ struct Job {
 };
 
 // Throws InputError for options that contradict each other or the number of ranks.
-Layout check_options(const Options& options, int ranks);
+Layout check_options(const Options& options, int ranks, bool cloud = false);
 
 // `text` says how to read text files and where to cache tokens; the rest of it is filled in here.
 Job make_job(Options options, const Layout& layout, ModelSource model, DataSource text);
+
+// A cloud's job, which is not complete until it has the edge's terms.
+Job make_cloud_job(Options options, const Layout& layout, ModelSource model);
 
 }  // namespace farspan

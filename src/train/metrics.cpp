@@ -46,6 +46,7 @@ void MetricsFile::append(const StepMetrics& metrics) {
   add("peak_bytes", metrics.peak_bytes);
   add("state_bytes", metrics.state_bytes);
   add("activation_bytes", metrics.activation_bytes);
+  if (metrics.in_flight) add("in_flight", *metrics.in_flight);
   for (const auto& [name, error] : metrics.wire_errors) add(name, json_number(error));
   if (metrics.eval_loss) add("eval_loss", json_number(*metrics.eval_loss));
   if (metrics.skipped) add("skipped", true);

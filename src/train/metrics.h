@@ -29,6 +29,8 @@ struct StepMetrics {
   int64_t state_bytes = 0;
   int64_t activation_bytes = 0;
 
+  std::optional<int64_t> in_flight;  // in a pipeline
+
   std::map<std::string, double> wire_errors;  // by field, for each narrow wire that carried values
 };
 

@@ -1,6 +1,6 @@
 #include "train/trainer.h"
 
-#include <ATen/ops/tensor.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -12,16 +12,32 @@
 #include "base/text.h"
 #include "comm/collectives.h"
 #include "optim/norm.h"
+#include "train/batch.h"
 #include "train/tensor_memory.h"
 
 namespace farspan {
 namespace {
 
-// What each rank sends along with its part of the norm. Pairs of error and signal follow.
-enum Rider : uint8_t { kWait, kSent, kSaved, kPeak, kState, kKept, kLoss, kSignal, kErrors };
+using Rule = Statistic::Rule;
 
 constexpr std::array kErrorFields = {"grad_wire_error", "weight_wire_error",
                                      "activation_wire_error"};
+
+// A step's statistics, in the order of docs/protocol.md. The depth tuner's notes follow.
+enum Entry : uint8_t {
+  kNorm,
+  kSupervised,
+  kSignal,  // only these are told to a cloud
+  kLoss,
+  kWait,
+  kSent,
+  kSaved,
+  kPeak,
+  kState,
+  kKept,
+  kErrors,  // a pair of error and signal for each wire
+  kNotes = kErrors + 2 * kErrorFields.size(),
+};
 
 Coding coding_of(const std::string& wire) {
   return {parse_wire(wire), std::make_shared<ErrorTally>()};
@@ -31,48 +47,26 @@ int64_t from_megabytes(double megabytes) {
   return std::llround(megabytes * 1e6);
 }
 
-double sum_of(const std::vector<std::vector<double>>& ranks, size_t column) {
-  double sum = 0;
-  for (const std::vector<double>& rank : ranks) sum += rank[column];
-  return sum;
-}
-
-double largest_of(const std::vector<std::vector<double>>& ranks, size_t column) {
-  double largest = 0;
-  for (const std::vector<double>& rank : ranks) largest = std::max(largest, rank[column]);
-  return largest;
-}
-
-void add_costs(StepMetrics& metrics, const std::vector<std::vector<double>>& ranks) {
-  metrics.wait_seconds = largest_of(ranks, kWait);
-  metrics.sent_bytes = std::llround(largest_of(ranks, kSent));
-  metrics.saved_bytes = std::llround(largest_of(ranks, kSaved));
-  metrics.peak_bytes = std::llround(largest_of(ranks, kPeak));
-  metrics.state_bytes = std::llround(largest_of(ranks, kState));
-  metrics.activation_bytes = std::llround(largest_of(ranks, kKept));
+void add_costs(StepMetrics& metrics, const Statistics& job) {
+  const auto at = [&](size_t entry) { return job[entry].value.value_or(0); };
+  metrics.wait_seconds = at(kWait);
+  metrics.sent_bytes = std::llround(at(kSent));
+  metrics.saved_bytes = std::llround(at(kSaved));
+  metrics.peak_bytes = std::llround(at(kPeak));
+  metrics.state_bytes = std::llround(at(kState));
+  metrics.activation_bytes = std::llround(at(kKept));
   for (size_t i = 0; i < kErrorFields.size(); ++i) {
-    const double signal = sum_of(ranks, kErrors + 2 * i + 1);
-    if (signal == 0) continue;
-    metrics.wire_errors[kErrorFields[i]] = std::sqrt(sum_of(ranks, kErrors + 2 * i) / signal);
+    const double signal = at(kErrors + 2 * i + 1);
+    if (signal > 0) metrics.wire_errors[kErrorFields[i]] = std::sqrt(at(kErrors + 2 * i) / signal);
   }
 }
 
 }  // namespace
 
-struct Trainer::MicroBatch {
-  at::Tensor tokens;
-  at::Tensor targets;
-  Packing packing;
-};
-
-struct Trainer::Batch {
-  std::vector<MicroBatch> slots;  // this replica's
-  int64_t supervised = 0;         // of the whole job
-  int64_t inputs = 0;
-};
-
-Trainer::Trainer(const Job& job, const Groups& groups)
+Trainer::Trainer(const Job& job, const Groups& groups, Sites sites)
     : job_(job),
+      sites_(std::move(sites)),
+      replica_(job.layout.replica_of(groups.job.rank())),
       dtype_(job.options.dtype == "bf16" ? at::kBFloat16 : at::kFloat),
       codings_{coding_of(job.options.grad_wire), coding_of(job.options.weight_wire),
                coding_of(job.options.activation_wire)},
@@ -81,88 +75,79 @@ Trainer::Trainer(const Job& job, const Groups& groups)
                               .overlap = !job.options.no_overlap,
                               .keep_inputs = job.options.keep_inputs || job.options.recompute}),
       decoder_(job.model.config, tensor_),
-      model_(decoder_.weights().units(),
+      model_(units_of_rank(decoder_.weights(), job.placement(), job.layout, groups.job.rank()),
              {.zero = job.layout.zero,
               .gradients = codings_[kGradients],
               .weights = codings_[kWeights],
               .dtype = dtype_,
               .bucket_bytes = from_megabytes(job.options.bucket_mb),
               .prefetch_bytes = from_megabytes(job.options.prefetch_mb),
-              .lockstep = true},
+              .lockstep = true,
+              .once_a_step = job.is_pipelined()},
              groups),
       optimizer_(model_, {.kind = job.options.optimizer == "sgd" ? OptimizerSettings::Kind::kSgd
                                                                  : OptimizerSettings::Kind::kAdamW,
-                          .weight_decay = job.options.weight_decay}) {}
+                          .weight_decay = job.options.weight_decay}),
+      executor_(job.placement(), job.layout, sites_, decoder_, model_, executor_settings()) {}
 
-// Every rank reads all rows, which costs less than a round trip to agree on the count of tokens.
-Trainer::Batch Trainer::load(const Dataset& data, std::span<const int64_t> rows,
-                             std::optional<uint64_t> random_key) const {
-  Batch batch;
-  std::vector<Row> all;
-  for (const int64_t index : rows) {
-    const Row& row = all.emplace_back(data.row(index));
-    batch.inputs += std::ssize(row.inputs);
-    batch.supervised += std::ssize(row.targets) - std::ranges::count(row.targets, kIgnored);
-  }
-  const int replica = job_.layout.replica_of(model_.groups().job.rank());
-  for (const Interval slot :
-       job_.layout.slots(std::ssize(all), job_.options.micro_batch, replica)) {
-    std::vector<int64_t> tokens;
-    std::vector<int64_t> targets;
-    std::vector<int64_t> lengths;
-    std::vector<uint64_t> keys;
-    const auto add = [&](const Row& row, int64_t place) {
-      tokens.insert(tokens.end(), row.inputs.begin(), row.inputs.end());
-      targets.insert(targets.end(), row.targets.begin(), row.targets.end());
-      lengths.push_back(std::ssize(row.inputs));
-      if (random_key) keys.push_back(mix(*random_key, place));
-    };
-    for (int64_t place = slot.start; place < slot.start + slot.length; ++place) {
-      if (!all[place].inputs.empty()) add(all[place], place);
-    }
-    // An empty slot runs one unsupervised token, and so takes part in every transfer.
-    if (tokens.empty()) add({{0}, {kIgnored}}, 0);
-    batch.slots.push_back({at::tensor(tokens), at::tensor(targets),
-                           Packing(decoder_.config(), lengths, keys, dtype_)});
-  }
-  return batch;
+Executor::Settings Trainer::executor_settings() const {
+  const Options& options = job_.options;
+  const auto& members = sites_.ranks().members();
+  const int64_t neighbours =
+      std::ranges::count(members, members[sites_.ranks().rank()].host, &Group::Member::host);
+  const int64_t memory = ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
+  return {.format = {job_.model.config.width, dtype_, codings_[kActivations]},
+          .link = {parse_wire(job_.link_wire), codings_[kActivations].tally},
+          .recompute = options.recompute,
+          .random_key = hash_text("dropout", options.seed),
+          .in_flight_bytes = options.in_flight_mb > 0 ? from_megabytes(options.in_flight_mb)
+                                                      : memory / neighbours / 4,
+          .live_bytes = tensor_memory::live_bytes};
 }
 
-at::Tensor Trainer::forward(const MicroBatch& batch, double scale) {
-  const auto run = [&](int unit, const at::Tensor& input, Backward backward, auto function) {
-    return model_.run(
-        unit, {input}, [function](const Tensors& in) { return Tensors{function(in[0])}; },
-        backward)[0];
-  };
-  at::Tensor hidden = run(DecoderWeights::kEmbeddingUnit, batch.tokens, Backward::kNeedsNothing,
-                          [&](const at::Tensor& tokens) { return decoder_.embedding(tokens); });
-  const Backward blocks = job_.options.recompute ? Backward::kRecomputes : Backward::kReadsWeights;
-  for (int64_t layer = 0; layer < decoder_.config().layers; ++layer) {
-    hidden = run(DecoderWeights::block_unit(layer), hidden, blocks,
-                 [this, layer, &batch](const at::Tensor& input) {
-                   return decoder_.block(layer, input, batch.packing);
-                 });
-  }
-  return run(decoder_.weights().head_unit(), hidden, Backward::kNeedsNothing,
-             [&](const at::Tensor& input) { return decoder_.loss(input, batch.targets, scale); });
+int64_t Trainer::evaluation_rows() const {
+  return job_.is_pipelined() ? job_.options.batch
+                             : job_.options.micro_batch * job_.layout.replicas();
 }
 
-// This rank's riders, but for the loss and the signal. The counters start again.
-std::vector<double> Trainer::take_costs() {
+// The site with the data makes the agenda, and a cloud hears it.
+Agenda Trainer::announce(Agenda::Kind kind, int64_t step, const Batch& batch) {
+  if (!sites_.is_cloud()) {
+    const Agenda agenda{kind, step, executor_.tuner().lags(std::ssize(batch.micro_batches())),
+                        batch.micro_batches()};
+    if (sites_.has_peer()) sites_.send(Message::kAgenda, agenda.encode());
+    return agenda;
+  }
+  const Options& options = job_.options;
+  const Agenda::Limits limits{job_.placement().ring, options.batch, options.micro_batch,
+                              options.seq_len};
+  Agenda agenda = Agenda::decode(sites_.hear(Message::kAgenda, 0, limits.encoded_bytes()), limits);
+  if (agenda.step != step || agenda.learns() != (kind == Agenda::Kind::kTraining)) {
+    throw Error("the edge's agenda is not for the pass that is due in step {}", step);
+  }
+  return agenda;
+}
+
+// A step's statistics with this rank's costs filled in. The counters start again.
+Statistics Trainer::take_costs() {
   Meter& meter = *model_.groups().job.meter();
   const Bucket::Footprint lasting = model_.footprint();
-  std::vector<double> riders(kErrors);
-  riders[kWait] = meter.wait_nanoseconds.exchange(0) * 1e-9;
-  riders[kSent] = meter.sent_bytes.exchange(0);
-  riders[kSaved] = meter.saved_bytes.exchange(0);
-  riders[kPeak] = tensor_memory::take_peak_bytes();
-  riders[kState] = lasting.weights + lasting.gradients + optimizer_.moment_bytes();
-  riders[kKept] = std::exchange(activation_bytes_, 0);
+  Statistics statistics(kErrors, {Rule::kMax});
+  statistics[kWait].value = meter.wait_nanoseconds.exchange(0) * 1e-9;
+  statistics[kSent].value = meter.sent_bytes.exchange(0);
+  statistics[kSaved].value = meter.saved_bytes.exchange(0);
+  statistics[kPeak].value = tensor_memory::take_peak_bytes();
+  statistics[kState].value = lasting.weights + lasting.gradients + optimizer_.moment_bytes();
   for (const Coding& coding : codings_) {
     const SquaredError sums = coding.tally->take();
-    riders.insert(riders.end(), {sums.error, sums.signal});
+    statistics.insert(statistics.end(), {{Rule::kSum, sums.error}, {Rule::kSum, sums.signal}});
   }
-  return riders;
+  for (const auto& note : executor_.tuner().take_notes()) statistics.push_back({Rule::kMax, note});
+  return statistics;
+}
+
+void Trainer::forget_costs() {
+  take_costs();
 }
 
 std::string Trainer::blame_non_finite() const {
@@ -175,49 +160,62 @@ std::string Trainer::blame_non_finite() const {
     names.push_back(all[rank]);
     ranks.push_back(static_cast<int>(rank));
   }
-  return names.empty() ? "each rank's is finite, but their sum or its norm overflows"
-                       : show_by_rank(names, ranks);
+  if (!names.empty()) return show_by_rank(names, ranks);
+  return sites_.has_peer() ? "no rank's at this site; see the other's log"
+                           : "each rank's is finite, but their sum or its norm overflows";
 }
 
 StepOutcome Trainer::step(const StepOrder& order) {
   const auto start = std::chrono::steady_clock::now();
   const Groups& groups = model_.groups();
-  Meter& meter = *groups.job.meter();
-  meter.step = order.step;
+  const Options& options = job_.options;
+  groups.job.meter()->step = order.step;
 
-  const Batch batch =
-      load(job_.data, order.rows, mix(hash_text("dropout", job_.options.seed), order.step));
-  const double scale = batch.supervised > 0 ? 1.0 / batch.supervised : 0.0;
-  double loss = 0;
-  for (const MicroBatch& slot : batch.slots) {
-    meter.enter("forward");
-    const int64_t before = tensor_memory::live_bytes() - model_.transient_bytes();
-    const at::Tensor part = forward(slot, scale);
-    activation_bytes_ = std::max(activation_bytes_,
-                                 tensor_memory::live_bytes() - model_.transient_bytes() - before);
-    loss += part.item<double>();
-    meter.enter("backward");
-    model_.backward(part, &slot == &batch.slots.back());
-  }
+  const Batch batch = job_.data ? Batch(job_, replica_, *job_.data, order.rows) : Batch();
+  const Agenda agenda = announce(Agenda::Kind::kTraining, order.step, batch);
+  const Executor::Result result =
+      executor_.run(agenda, std::bind_front(&Batch::tokens, &batch),
+                    batch.supervised() > 0 ? 1.0 / batch.supervised() : 0.0);
 
-  std::vector<double> riders = take_costs();
-  riders[kLoss] = groups.tensor.rank() == 0 ? loss : 0;
-  riders[kSignal] = order.stop_signal ? order.stop_signal() : 0;
-  const GlobalNorm gathered = global_norm(model_, job_.options.norm_type, riders);
+  // One gather within the site, and one message across.
+  Statistics job = take_costs();
+  job[kSupervised] = {Rule::kMax, batch.supervised() > 0 ? 1 : 0, true};
+  job[kSignal] = {Rule::kMax, order.stop_signal ? order.stop_signal() : 0, true};
+  job[kLoss] = {Rule::kSum, groups.tensor.rank() == 0 ? result.loss : 0};
+  job[kKept].value = result.activation_bytes;
+  const GlobalNorm site = global_norm(model_, options.norm_type, Sites::pack(job));
+  Sites::fold(job, site.riders);
+  job[kNorm] = {Rule::kNorm, site.norm, true, options.norm_type};
+  const auto at = [&](Entry entry) { return job[entry].value.value_or(0); };
+  const double loss = batch.supervised() > 0 ? at(kLoss) : NAN;
+  const auto signal = static_cast<int>(at(kSignal));
+  sites_.cross(job);
 
   StepOutcome outcome{{.step = order.step,
-                       .loss = batch.supervised > 0 ? sum_of(gathered.riders, kLoss) : NAN,
-                       .grad_norm = gathered.norm,
+                       .loss = loss,
+                       .grad_norm = at(kNorm),
                        .lr = order.rate,
-                       .tokens = batch.supervised,
-                       .input_tokens = batch.inputs,
-                       .skipped = batch.supervised == 0 || !std::isfinite(gathered.norm)},
-                      static_cast<int>(largest_of(gathered.riders, kSignal))};
-  add_costs(outcome.metrics, gathered.riders);
-  if (!std::isfinite(gathered.norm)) outcome.non_finite = blame_non_finite();
-  meter.enter("update");
+                       .tokens = batch.supervised(),
+                       .skipped = at(kSupervised) == 0 || !std::isfinite(at(kNorm))},
+                      signal,
+                      at(kSignal) != 0};
+  outcome.metrics.input_tokens = batch.inputs();
+  add_costs(outcome.metrics, job);
+  if (job_.is_pipelined()) {
+    const int64_t micro_batches = std::ssize(agenda.micro_batches);
+    outcome.metrics.in_flight = std::min(agenda.lags.back() + 1, micro_batches);
+    for (int64_t m = 0; sites_.is_cloud() && m < micro_batches; ++m) {
+      outcome.metrics.input_tokens += agenda.tokens(m);
+    }
+    std::vector<std::optional<double>> notes;
+    for (size_t i = kNotes; i < job.size(); ++i) notes.push_back(job[i].value);
+    executor_.tuner().learn(notes);
+  }
+  if (!std::isfinite(at(kNorm))) outcome.non_finite = blame_non_finite();
+
+  groups.job.meter()->enter("update");
   if (!outcome.metrics.skipped) {
-    optimizer_.step(order.rate, clip_factor(gathered.norm, job_.options.clip), order.update);
+    optimizer_.step(order.rate, clip_factor(at(kNorm), options.clip), order.update);
   }
   model_.clear_gradients();
   outcome.metrics.seconds =
@@ -225,24 +223,31 @@ StepOutcome Trainer::step(const StepOrder& order) {
   return outcome;
 }
 
-double Trainer::evaluate(const Dataset& data) {
-  const c10::NoGradGuard no_grad;
+std::optional<double> Trainer::evaluate(const std::optional<Dataset>& data) {
   const Groups& groups = model_.groups();
-  groups.job.meter()->enter("evaluate");
   double loss = 0;
   int64_t supervised = 0;
-  const int64_t at_once = job_.options.micro_batch * job_.layout.replicas();
-  for (int64_t first = 0; first < data.size(); first += at_once) {
-    std::vector<int64_t> rows(std::min(at_once, data.size() - first));
-    std::iota(rows.begin(), rows.end(), first);
-    const Batch batch = load(data, rows, std::nullopt);
-    for (const MicroBatch& slot : batch.slots) loss += forward(slot, 1).item<double>();
-    supervised += batch.supervised;
+  Agenda::Kind kind = Agenda::Kind::kEvaluation;
+  for (int64_t first = 0; kind != Agenda::Kind::kLastEvaluation; first += evaluation_rows()) {
+    Batch batch;
+    if (data) {
+      std::vector<int64_t> rows(std::min(evaluation_rows(), data->size() - first));
+      std::iota(rows.begin(), rows.end(), first);
+      batch = Batch(job_, replica_, *data, rows);
+      if (first + std::ssize(rows) == data->size()) kind = Agenda::Kind::kLastEvaluation;
+    }
+    const Agenda agenda = announce(kind, groups.job.meter()->step, batch);
+    kind = agenda.kind;
+    loss += executor_.run(agenda, std::bind_front(&Batch::tokens, &batch), 1).loss;
+    supervised += batch.supervised();
   }
-  const auto all = all_gather_numbers(groups.job, {groups.tensor.rank() == 0 ? loss : 0});
   model_.rest();
+  Statistics total{{Rule::kSum, groups.tensor.rank() == 0 ? loss : 0}};
+  Sites::fold(total, all_gather_numbers(groups.job, Sites::pack(total)));
+  if (sites_.has_peer()) sites_.barrier();
   forget_costs();
-  return sum_of(all, 0) / supervised;
+  if (!data) return std::nullopt;
+  return total[0].value.value_or(0) / supervised;
 }
 
 }  // namespace farspan

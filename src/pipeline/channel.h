@@ -1,0 +1,39 @@
+#pragma once
+
+#include <chrono>
+#include <future>
+#include <memory>
+
+#include "comm/group.h"
+
+namespace farspan {
+
+struct Delivery {
+  at::Tensor values;
+  std::chrono::steady_clock::time_point time;
+};
+using ExpectedDelivery = std::future<Delivery>;
+
+// Hidden states, [token, width], from one rank to one rank, first in, first out. No call but
+// flush() waits for the other end.
+class Channel {
+ public:
+  virtual ~Channel() = default;
+  virtual void send(at::Tensor values) = 0;
+  virtual ExpectedDelivery expect(int64_t tokens) = 0;
+  // Waits until all that was sent has left, and counts its bytes.
+  virtual void flush() = 0;
+};
+
+struct HiddenFormat {
+  int64_t width = 0;
+  at::ScalarType dtype = at::kFloat;
+  Coding coding;
+};
+
+// One end of a channel between the two ranks of `pair`, a group that serves nothing else.
+std::shared_ptr<Channel> make_channel(const Group& pair, HiddenFormat format);
+// Both ends of a channel between two threads of one rank.
+std::shared_ptr<Channel> make_local_channel();
+
+}  // namespace farspan
