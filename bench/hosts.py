@@ -36,7 +36,7 @@ class TwoHosts:
         hosts = []
         for host, address in enumerate(ADDRESSES):
             pinning = ["taskset", "--cpu-list", str(cores[host % len(cores)])] if pin else []
-            hosts.append(Host(address, INTERFACE, [*self._enter(host), *pinning]))
+            hosts.append(Host(address, INTERFACE, [*self.enter(host), *pinning]))
         return start_ranks(command, logs, hosts, per_host, PORT)
 
     def sent_bytes(self) -> list[int]:
@@ -47,12 +47,13 @@ class TwoHosts:
 
     def run(self, host: int, command: str) -> None:
         """Runs a short command on a host, such as `ip link set link0 down`."""
-        words = [*self._enter(host), *command.split()]
+        words = [*self.enter(host), *command.split()]
         result = subprocess.run(words, capture_output=True, text=True, check=False)
         if result.returncode != 0:
             raise RunError(f"`{command}` failed on host {host}: {result.stderr.strip()}")
 
-    def _enter(self, host: int) -> list[str]:
+    def enter(self, host: int) -> list[str]:
+        """What goes before a command to run it on a host."""
         return ["nsenter", f"--net=/proc/{self._keepers[host]}/ns/net"]
 
 

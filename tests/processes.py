@@ -50,6 +50,9 @@ class Process:
         self._process.wait()
         self._log.close()
 
+    def signal(self, number):
+        os.kill(self.pid, number)
+
     def output(self):
         """Standard output and error so far."""
         return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")

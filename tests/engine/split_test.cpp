@@ -1,0 +1,259 @@
+#include "engine/toy.h"
+#include "split/dropout.h"
+#include "split/linear.h"
+#include "split/operators.h"
+#include "split/vocabulary.h"
+
+namespace farspan {
+namespace {
+
+// By the size of the group and the number of rows.
+class AnyLength : public testing::TestWithParam<std::tuple<int, int>> {
+ protected:
+  const int ranks_ = get<0>(GetParam());
+  const int64_t rows_ = get<1>(GetParam());
+
+  // Small whole numbers, which sum exactly in any order.
+  at::Tensor term(int rank) const { return (noise({rows_, 2, 3}, rank) * 8).round(); }
+  at::Tensor sum_of_terms() const {
+    at::Tensor sum = term(0);
+    for (int rank = 1; rank < ranks_; ++rank) sum += term(rank);
+    return sum;
+  }
+
+  // In one round and in several, over direct routes and in two levels.
+  void on_every_rank(const std::function<void(TensorGroup&)>& body) const {
+    for (const SplitSettings& settings : {SplitSettings{.overlap = false},
+                                          {.round_rows = 1},
+                                          {.keep_inputs = true, .round_rows = 2}}) {
+      std::vector<int> hosts = first_ranks(ranks_);
+      if (settings.keep_inputs) hosts.back() = 0;
+      Cluster(hosts).run([&](const Rank& rank) {
+        TensorGroup group(rank.job, settings);
+        body(group);
+      });
+    }
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, AnyLength,
+                         testing::Combine(testing::Range(1, 5), testing::Values(0, 1, 5, 19)),
+                         [](const auto& test) {
+                           return fmt::format("{}RowsOn{}", get<1>(test.param), get<0>(test.param));
+                         });
+
+struct Mapping {
+  at::Tensor from;
+  at::Tensor to;
+};
+
+void expect_operator(const std::function<at::Tensor(const at::Tensor&)>& move,
+                     const Mapping& forward, const Mapping& backward) {
+  const at::Tensor input = forward.from.clone().requires_grad_();
+  const at::Tensor output = move(input);
+  EXPECT_TRUE(identical(output, forward.to));
+  output.backward(backward.from);
+  EXPECT_TRUE(identical(input.grad(), backward.to));
+}
+
+TEST_P(AnyLength, ScatterAndGatherUndoEachOther) {
+  on_every_rank([&](TensorGroup& group) {
+    const auto own = [&](const at::Tensor& whole) { return rows_of(whole, group.own_rows(rows_)); };
+    expect_operator([&](const at::Tensor& whole) { return scatter_rows(group, whole); },
+                    {term(0), own(term(0))}, {own(term(1)), term(1)});
+    expect_operator([&](const at::Tensor& shard) { return gather_rows(group, shard, rows_); },
+                    {own(term(0)), term(0)}, {term(1), own(term(1))});
+  });
+}
+
+TEST_P(AnyLength, AllGatherAndReduceScatterAreEachOthersBackward) {
+  on_every_rank([&](TensorGroup& group) {
+    const auto own = [&](const at::Tensor& whole) { return rows_of(whole, group.own_rows(rows_)); };
+    const Mapping gather{own(term(9)), term(9)};
+    const Mapping sum{term(group.rank()), own(sum_of_terms())};
+    expect_operator([&](const at::Tensor& shard) { return all_gather_rows(group, shard, rows_); },
+                    gather, sum);
+    expect_operator([&](const at::Tensor& whole) { return reduce_scatter_rows(group, whole); }, sum,
+                    gather);
+  });
+}
+
+// This rank's part of a whole tensor: cut along `dimension`, or all of it.
+std::unique_ptr<Parameter> split_parameter(const TensorGroup& group, const Named& wholes,
+                                           const std::string& name, std::optional<int> dimension) {
+  const Shape shape = wholes.at(name).sizes().vec();
+  Piece piece{name, Region::whole(shape), {0, group.size()}};
+  if (dimension) {
+    const Interval part = even_part(shape[*dimension], group.size(), group.rank());
+    piece = {name, Region::slice(shape, *dimension, part.start, part.length), {group.rank(), 1}};
+  }
+  return std::make_unique<Parameter>(std::vector{piece});
+}
+
+// Runs one unit forward and backward. `wholes` have the reference's gradients, of which this
+// rank's slices must hold their parts; a replicated one only its own term, which is not compared.
+void expect_unit_gradients(const std::vector<Parameter*>& parameters, const Named& wholes,
+                           const std::function<at::Tensor()>& loss) {
+  Sharded model({{"unit", parameters}}, {}, {});
+  for (const Slice& slice : model.slices()) {
+    slice.master.copy_(cut_region(wholes.at(slice.piece.name).detach(), slice.piece.region));
+  }
+  model.backward(model.run(0, {}, [&](const Tensors&) { return Tensors{loss()}; })[0], true);
+  for (const Slice& slice : model.slices()) {
+    if (slice.piece.holders.count > 1) continue;
+    const at::Tensor expected = wholes.at(slice.piece.name).grad();
+    EXPECT_TRUE(within(slice.gradient, cut_region(expected, slice.piece.region),
+                       kReorderedSum * peak_of(expected)))
+        << slice.piece.name;
+  }
+}
+
+TEST_P(AnyLength, AColumnAndARowLinearAreTwoPlainLinears) {
+  const Named wholes{{"up", noise({7, 6}, 1).requires_grad_()},
+                     {"up bias", noise({7}, 2).requires_grad_()},
+                     {"down", noise({6, 7}, 3).requires_grad_()},
+                     {"down bias", noise({6}, 4).requires_grad_()}};
+  const at::Tensor input = noise({rows_, 6}, 5).requires_grad_();
+  const at::Tensor output = at::linear(at::linear(input, wholes.at("up"), wholes.at("up bias")).sin(),
+                                       wholes.at("down"), wholes.at("down bias"));
+  output.square().sum().backward();
+
+  on_every_rank([&](TensorGroup& group) {
+    const Linear up{split_parameter(group, wholes, "up", 0),
+                    split_parameter(group, wholes, "up bias", 0)};
+    const Linear down{split_parameter(group, wholes, "down", 1),
+                      split_parameter(group, wholes, "down bias", {})};
+    const Interval own = group.own_rows(rows_);
+    const at::Tensor shard = rows_of(input.detach(), own).requires_grad_();
+    expect_unit_gradients(
+        {up.weight.get(), up.bias.get(), down.weight.get(), down.bias.get()}, wholes, [&] {
+          const at::Tensor mine = row_linear(group, down, column_linear(group, up, shard, rows_).sin());
+          EXPECT_TRUE(agree(mine, rows_of(output.detach(), own)));
+          return mine.square().sum();
+        });
+    EXPECT_TRUE(agree(shard.grad(), rows_of(input.grad(), own)));
+  });
+}
+
+TEST(Vocabulary, Of257IsSplitOverAnyGroupWithTheLastIdAsALabel) {
+  constexpr int64_t kRows = 600;  // more than one run of logits
+  constexpr int64_t kPadding = 14;
+  const Named wholes{{"table", (noise({257, 4}, 1) / 2).requires_grad_()}};
+  const at::Tensor& whole = wholes.at("table");
+  const at::Tensor tokens = at::arange(kRows) * 7 % 257;
+  const at::Tensor targets = (256 - at::arange(kRows) % 257).masked_fill(tokens.lt(20), -100);
+  targets[5].fill_(256);
+  const at::Tensor expected =
+      at::cross_entropy_loss(at::embedding(whole, tokens, kPadding).mm(whole.t()), targets, {},
+                             at::Reduction::Sum) /
+      kRows;
+  expected.backward();
+
+  for (const int ranks : {1, 2, 4}) {
+    Cluster(ranks).run([&](const Rank& rank) {
+      TensorGroup group(rank.job, {.round_rows = 50});
+      const auto table = split_parameter(group, wholes, "table", 0);
+      expect_unit_gradients({table.get()}, wholes, [&] {
+        const at::Tensor hidden = embed(group, *table, tokens, kPadding);
+        const at::Tensor loss = cross_entropy(group, *table, hidden, targets, 1.0 / kRows);
+        EXPECT_TRUE(agree(loss, expected));
+        return loss;
+      });
+    });
+  }
+}
+
+TEST(RowLinear, CountsItsBiasOnce) {
+  Cluster(2).run([](const Rank& rank) {
+    TensorGroup group(rank.job);
+    const Named wholes{{"weight", at::zeros({3, 2})}, {"bias", at::ones({3})}};
+    const Linear linear{split_parameter(group, wholes, "weight", 1),
+                        split_parameter(group, wholes, "bias", {})};
+    const Group alone(rank.job.meter(), rank.index);
+    Sharded model({{"unit", {linear.bias.get(), linear.weight.get()}}}, {},
+                  {rank.job, rank.job, alone, alone, alone});
+    const Slice& bias = model.slices().back();
+    bias.master.fill_(1);
+    const at::Tensor output = model.run(0, {at::ones({2, 1})}, [&](const Tensors& inputs) {
+      return Tensors{row_linear(group, linear, inputs[0])};
+    })[0];
+    model.backward(output.sum(), true);
+    EXPECT_TRUE(identical(output, at::ones({1, 3})));
+    EXPECT_TRUE(identical(bias.gradient, at::full({3}, 2.0F)));
+  });
+}
+
+TEST(Int8Activations, AreGatheredInRoundsToTheSameValuesOnEveryRank) {
+  const at::Tensor whole = noise({29, 50}, 1);
+  for (const Cluster& cluster : {Cluster(3), Cluster({0, 1, 1})}) {
+    Tensors seen(3);
+    cluster.run([&](const Rank& rank) {
+      TensorGroup group(rank.job, {.activations = {Wire::kInt8}, .round_rows = 3});
+      seen[rank.index] = gather_rows(group, rows_of(whole, group.own_rows(29)), 29);
+    });
+    EXPECT_GE(cluster.calls(0), 3);
+    EXPECT_TRUE(agree(seen[0], whole, wire_rounding(Wire::kInt8)));
+    EXPECT_FALSE(identical(seen[0], whole));
+    for (const at::Tensor& values : seen) EXPECT_TRUE(identical(values, seen[0]));
+  }
+}
+
+TEST(Int8Activations, AreSummedInRoundsWithinTheWiresBound) {
+  const Tensors terms{noise({29, 50}, 0), noise({29, 50}, 1), noise({29, 50}, 2)};
+  const double bound = 3 * wire_rounding(Wire::kInt8) * peak_of(at::cat(terms));
+  Cluster(3).run([&](const Rank& rank) {
+    TensorGroup group(rank.job, {.activations = {Wire::kInt8}, .round_rows = 3});
+    EXPECT_TRUE(within(reduce_scatter_rows(group, terms[rank.index]),
+                       rows_of(at::stack(terms).sum(0), group.own_rows(29)), bound));
+  });
+}
+
+// Twelve heads of two features, with every kind of weight that a tensor-parallel group replicates.
+void replicated_weights_script(const Toy& toy) {
+  constexpr int64_t kRows = 5;
+  const auto layer = [&](const Tensors& w, const at::Tensor& shard) {
+    const auto& [positions, norm, query, lora_a, lora_b, query_norm, out, out_bias] =
+        std::tie(w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7]);
+    const at::Tensor hidden = (shard + rows_of(positions, toy.group.own_rows(kRows))) * norm;
+    const at::Tensor whole = all_gather_rows(toy.group, hidden, kRows);
+    const at::Tensor heads = whole.mm(query.t()) + whole.mm(lora_a.t()).mm(lora_b.t());
+    const at::Tensor normed = at::rms_norm(heads.unflatten(1, {-1, 2}), {2}, query_norm, 1.0);
+    return reduce_scatter_rows(toy.group, normed.flatten(1).mm(out.t())) + out_bias;
+  };
+  const int micro_batches = toy.step == 1 ? 3 : 1;
+  for (int i = 0; i < micro_batches; ++i) {
+    const at::Tensor shard = scatter_rows(toy.group, toy.input({kRows, 20}, i));
+    toy.backward(toy.run(0, shard, layer).square().sum() / kRows, i + 1 == micro_batches);
+  }
+}
+
+TEST(ReplicatedWeights, GetTheReferenceGradientsAndStayIdentical) {
+  const ToyUnit unit{{{5, 20}},          {{20}}, {{24, 20}, true, 0}, {{2, 20}},
+                     {{24, 2}, true, 0}, {{2}},  {{20, 24}, true, 1}, {{20}}};
+  for (const int tp : {2, 3, 4}) {
+    for (const Layout& layout : {Layout{.ranks = tp, .tp = tp},
+                                 {.ranks = 2 * tp, .tp = tp},
+                                 {.ranks = 2 * tp, .tp = tp, .zero = 3}}) {
+      ToyJob job{layout, {unit}, replicated_weights_script};
+      job.clip = 0.5;
+      EXPECT_TRUE(trains_as_plain_autograd(job))
+          << fmt::format("tp {}, {} ranks, level {}", tp, layout.ranks, layout.zero);
+    }
+  }
+}
+
+TEST(Dropout, MasksFollowTheirKeysAndKeepTheMean) {
+  constexpr int64_t kCount = 4096;
+  const std::vector<uint64_t> keys{7, 8, 7};
+  const at::Tensor ones = at::ones({3, kCount}).requires_grad_();
+  const at::Tensor kept = dropout(ones, 0.5, keys);
+  kept.sum().backward();
+  EXPECT_TRUE(identical(ones.grad(), kept));
+  EXPECT_TRUE(identical(kept[0], kept[2]));
+  // Values are 0 or 2, so a mean of independent ones has a deviation of 1 / 64. Five are allowed.
+  EXPECT_NEAR(kept[0].mean().item<double>(), 1, 5.0 / 64);
+  EXPECT_NEAR((kept[0] - kept[1]).abs().mean().item<double>(), 1, 5.0 / 64);
+}
+
+}  // namespace
+}  // namespace farspan

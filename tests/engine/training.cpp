@@ -1,0 +1,188 @@
+#include "engine/training.h"
+
+#include <fmt/ranges.h>
+
+#include <sstream>
+
+#include "base/hash.h"
+#include "data/cursor.h"
+#include "train/run.h"
+#include "train/trainer.h"
+#include "engine/two_sites.h"
+#include "train/terms.h"
+
+namespace farspan {
+namespace {
+
+// Twelve heads can be split 2, 3 and 4 ways, and the other sizes none of them evenly. Weights are
+// large enough for every tensor's gradient to matter. In JSON the last of two equal keys counts.
+std::string small_config(const std::string& changes) {
+  return R"({"vocab_size": 257, "hidden_size": 16, "intermediate_size": 23, "num_hidden_layers": 2,
+             "num_attention_heads": 12, "head_dim": 4, "initializer_range": 0.2, )" +
+         changes + R"( "model_type": "llama"})";
+}
+
+// Rows of one shape are equal. The last label of each is the last id of the vocabulary.
+std::string jsonl_of(const std::vector<RowShape>& rows) {
+  std::string text;
+  for (const auto& [tokens, supervised] : rows) {
+    std::vector<int64_t> ids;
+    for (int64_t i = 0; i < tokens; ++i) ids.push_back(mix(mix(tokens, supervised), i) % 257);
+    ids.push_back(256);
+    std::vector<int64_t> labels = ids;
+    std::fill(labels.begin(), labels.end() - supervised, kIgnored);
+    text += fmt::format("{{\"input_ids\": {}, \"labels\": {}}}\n", ids, labels);
+  }
+  return text;
+}
+
+void apply_flags(Options& options, const std::string& flags) {
+  std::istringstream words(flags);
+  for (std::string flag; words >> flag;) {
+    const auto table = option_table();
+    const auto option = std::ranges::find(table, flag.substr(2), &Option::name);
+    if (option == table.end()) throw Error("there is no option {}", flag);
+    std::string value = "true";
+    if (!option->is_switch()) words >> value;
+    option->set(options, {value}, flag);
+  }
+}
+
+Cluster cluster_of(const Recipe& recipe) {
+  return Cluster(recipe.hosts.empty() ? first_ranks(recipe.ranks) : recipe.hosts);
+}
+
+std::vector<StepOutcome> take_steps(const Recipe& recipe, const Job& job, Trainer& trainer,
+                                    int rank) {
+  std::vector<StepOutcome> outcomes;
+  Cursor cursor;
+  const RowOrder order{job.data ? job.data->size() : 1, 0, /*shuffle=*/false};
+  for (int64_t step = 1, update = 1; step <= job.last_step(); ++step) {
+    for (const Poison& poison : recipe.poisons) {
+      if (poison.step != step || poison.rank != rank) continue;
+      trainer.decoder().weights().blocks[1].down.weight->gradient()[0][0].fill_(poison.value);
+    }
+    StepOutcome& outcome = outcomes.emplace_back(
+        trainer.step({step, update, job.options.lr, order.take(cursor, job.options.batch)}));
+    if (!outcome.metrics.skipped) ++update;
+    if (recipe.evaluates) outcome.metrics.eval_loss = trainer.evaluate(job.data);
+  }
+  return outcomes;
+}
+
+std::string shared_facts(const std::vector<StepOutcome>& outcomes) {
+  std::string text;
+  for (const StepOutcome& outcome : outcomes) {
+    const StepMetrics& metrics = outcome.metrics;
+    text += fmt::format("{} {} {} {} {} {}\n", metrics.loss, metrics.grad_norm, metrics.tokens,
+                        metrics.skipped, metrics.eval_loss.value_or(0), outcome.non_finite);
+  }
+  return text;
+}
+
+}  // namespace
+
+Named Trained::changes() const {
+  Named result;
+  for (const auto& [name, last] : weights) result[name] = last - first_weights.at(name);
+  return result;
+}
+
+at::Tensor Trained::column(double StepMetrics::* field) const {
+  std::vector<double> values;
+  values.reserve(steps.size());
+  for (const StepMetrics& step : steps) values.push_back(step.*field);
+  return at::tensor(values);
+}
+
+Job TrainingTest::job_of(const Recipe& recipe, Site site) const {
+  const std::string config = small_config(recipe.config);
+  const ModelSource model{ModelConfig::parse(config, "config.json"), {{"config.json", config}}};
+  Options options;
+  options.model = "small";
+  options.out = folder_ / "out";
+  if (recipe.cloud_ranks > 0) {
+    options.key = "made by run_two_sites";
+    (site == Site::kCloud ? options.listen : options.cloud) = "loopback";
+  }
+  if (site == Site::kCloud) {
+    apply_flags(options, recipe.cloud_flags);
+    return make_cloud_job(options, check_options(options, recipe.cloud_ranks, true), model);
+  }
+  options.data = {write("rows.jsonl", jsonl_of(recipe.rows))};
+  apply_flags(options, fmt::format("--steps 2 --batch 8 --seq-len 64 --optimizer sgd --lr {} "
+                                   "--lr-schedule constant --clip 0 --no-shuffle {}",
+                                   kDecoderRate, recipe.flags));
+  return make_job(options, check_options(options, recipe.ranks), model,
+                  {.cache = folder_ / fmt::format("cache-{}", hash_text(jsonl_of(recipe.rows)))});
+}
+
+Trained TrainingTest::train(const Recipe& recipe) const {
+  const Job own = job_of(recipe);
+  Trained result{cluster_of(recipe)};
+  const int ranks = recipe.ranks + recipe.cloud_ranks;
+  std::vector<std::vector<StatePart>> first(ranks);
+  std::vector<std::vector<StatePart>> last(ranks);
+  std::vector<std::vector<StepOutcome>> outcomes(ranks);
+  const auto serve = [&](const Job& job, const Rank& rank, const Sites& sites) {
+    const int index = rank.index + (sites.is_cloud() ? recipe.ranks : 0);
+    Trainer trainer(job, Groups::make(job.layout, rank.job, rank.make_group), sites);
+    job.model.fill(trainer.model().slices(), job.options.seed, *rank.job.meter()->activity);
+    first[index] = snapshot(trainer.optimizer().state());
+    outcomes[index] = take_steps(recipe, job, trainer, index);
+    last[index] = snapshot(trainer.optimizer().state());
+  };
+  if (recipe.cloud_ranks == 0) {
+    result.cluster.run([&](const Rank& rank) { serve(own, rank, Sites(rank.job)); });
+  } else {
+    const Job far = job_of(recipe, Site::kCloud);
+    run_two_sites(result.cluster, Cluster(recipe.cloud_ranks), folder_,
+                  [&](const Rank& rank, const Sites& sites) {
+                    serve(agree_terms(sites.is_cloud() ? far : own, sites), rank, sites);
+                  });
+  }
+  for (int rank = 0; rank < ranks; ++rank) {
+    const int leader = rank < recipe.ranks ? 0 : recipe.ranks;
+    EXPECT_EQ(shared_facts(outcomes[rank]), shared_facts(outcomes[leader]));
+    EXPECT_EQ(outcomes[rank].back().metrics.skipped, outcomes[0].back().metrics.skipped);
+  }
+  for (const StepOutcome& outcome : outcomes[0]) {
+    result.steps.push_back(outcome.metrics);
+    result.blames.push_back(outcome.non_finite);
+  }
+  result.first_weights = assemble(first);
+  result.weights = assemble(last);
+  result.second_moments = assemble(last, Role::kSecondMoment);
+  return result;
+}
+
+std::vector<std::string> TrainingTest::run_to_the_end(const Recipe& recipe) const {
+  const Job job = job_of(recipe);
+  return cluster_of(recipe).errors_of([&](const Rank& rank) {
+    Console console(/*muted=*/true);
+    run_training(job, {Sites(rank.job), rank.make_group, [] { return [] { return 0; }; }}, console);
+  });
+}
+
+AssertionResult TrainingTest::matches_one_rank(const Recipe& recipe,
+                                               const std::string& layout_flags) const {
+  Recipe split = recipe;
+  split.flags += " " + layout_flags;
+  const Recipe alone{1, recipe.flags, recipe.config, recipe.rows};
+  return same_training(train(split), train(alone))
+         << fmt::format(" ({} ranks, {})", split.ranks, split.flags);
+}
+
+AssertionResult same_training(const Trained& actual, const Trained& expected, double tolerance) {
+  // A change is also rounded into its weight, which is near 1 at most, once a step in each run.
+  const double slack = tolerance > 0 ? FLT_EPSILON * std::ssize(expected.steps) : 0;
+  AssertionResult result = identical(actual.first_weights, expected.first_weights) << " (start)";
+  for (const auto field : {&StepMetrics::loss, &StepMetrics::grad_norm}) {
+    if (!result) break;
+    result = agree(actual.column(field), expected.column(field), tolerance)
+             << (field == &StepMetrics::loss ? " (losses)" : " (norms)");
+  }
+  return result ? agree(actual.changes(), expected.changes(), tolerance, slack) : result;
+}
+
+}  // namespace farspan

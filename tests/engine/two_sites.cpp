@@ -1,0 +1,40 @@
+#include "engine/two_sites.h"
+
+#include <future>
+
+#include "link/keys.h"
+
+namespace farspan {
+
+void run_two_sites(const Cluster& edge, const Cluster& cloud, const fs::path& folder,
+                   const SiteBody& body) {
+  if (!fs::exists(folder / "edge.pem")) make_keys(folder);
+  const auto open = [&](Site site, const char* key, uint16_t port) {
+    return std::make_shared<SiteLink>(SiteLink::Settings{.site = site,
+                                                         .cloud = {"127.0.0.1", port},
+                                                         .key = folder / key,
+                                                         .timeout = std::chrono::seconds(30),
+                                                         .activity = std::make_shared<Activity>(),
+                                                         .log = [](const std::string&) {}});
+  };
+  const std::shared_ptr<SiteLink> listener = open(Site::kCloud, "cloud.pem", 0);
+  const std::shared_ptr<SiteLink> dialler = open(Site::kEdge, "edge.pem", listener->port());
+  const auto serve = [&](const Cluster& cluster, Site site, const std::shared_ptr<SiteLink>& link) {
+    try {
+      cluster.run([&](const Rank& rank) {
+        const Sites sites(rank.job, site, rank.index == 0 ? link : nullptr);
+        sites.await_peer();
+        body(rank, sites);
+      });
+    } catch (const Error& error) {
+      link->refuse(error.what());
+      throw;
+    }
+    link->leave();
+  };
+  auto far = std::async(std::launch::async, [&] { serve(cloud, Site::kCloud, listener); });
+  serve(edge, Site::kEdge, dialler);
+  far.get();
+}
+
+}  // namespace farspan

@@ -1,0 +1,231 @@
+"""An edge and a cloud as real processes."""
+
+import shutil
+import signal
+import socket
+import struct
+from contextlib import contextmanager
+
+import pytest
+
+from bench.hosts import ADDRESSES, can_make_hosts, two_hosts
+from bench.relay import Relay
+from bench.ranks import RunError
+from files import (
+    CONFIG,
+    ENDLESS,
+    assert_identical_runs,
+    checkpoint,
+    column,
+    read_metrics,
+    saved_steps,
+    small_job,
+    steps_done,
+    write_config,
+    write_rows,
+)
+from processes import FARSPAN, Process, flags, free_port, only_error, run, train_command
+from recorder import DATA, END, GREETING, HEARTBEAT, frames_of, messages_of, recording
+from reference import (
+    TOLERANCE,
+    assert_matches_reference,
+    load_model,
+    masked_rows,
+    mean_loss,
+    plain_sgd,
+    write_model,
+)
+
+STEPS = 40
+
+
+class Pair:
+    """The commands of two sites that keep their files in `folder`."""
+
+    def __init__(self, folder, keys, job):
+        self.keys, self.job, self.port = keys, job, free_port()
+        self.edge_out, self.cloud_out = folder / "edge", folder / "cloud"
+
+    def edge(self, port=None, prefix=(), **changes):
+        link = {"cloud": f"127.0.0.1:{port or self.port}", "key": self.keys / "edge.pem"}
+        options = self.job | link | {"out": self.edge_out} | changes
+        return Process([*prefix, *train_command(**options)])
+
+    def cloud(self, prefix=(), **changes):
+        link = {"listen": f"127.0.0.1:{self.port}", "key": self.keys / "cloud.pem"}
+        options = link | {"model": self.job["model"], "out": self.cloud_out, "threads": 1}
+        return Process([*prefix, *FARSPAN, "cloud", *flags(**options | changes)])
+
+    @contextmanager
+    def listening_cloud(self, **changes):
+        with self.cloud(**changes) as cloud:
+            cloud.wait_for(lambda: "listening" in cloud.output().lower())
+            yield cloud
+
+    def finish(self, port=None, **changes):
+        with self.listening_cloud() as cloud, self.edge(port, **changes) as edge:
+            return edge.finish(), cloud.finish()
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("keys")
+    run([*FARSPAN, "keygen", "--out", folder])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, keys):
+    folder = tmp_path_factory.mktemp("unbroken")
+    job = small_job(folder, num_hidden_layers=3, tie_word_embeddings=True)
+    pair = Pair(folder, keys, job | {"steps": STEPS, "save_every": 5, "wire": "8bit"})
+    pair.finish()
+    return pair
+
+
+@pytest.fixture
+def pair(tmp_path, unbroken):
+    return Pair(tmp_path, unbroken.keys, unbroken.job)
+
+
+def test_unequal_sites_match_transformers(tmp_path, keys):
+    rows = masked_rows(3)
+    model = write_model(tmp_path / "start", num_hidden_layers=4, tie_word_embeddings=True)
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    job = plain_sgd(model=model, data=data, eval_data=data, clip=0.05, lr=1, micro_batch=1)
+    pair = Pair(tmp_path, keys, job)
+    # The edge starts first, and dials until the cloud is up.
+    with pair.edge(nproc=2, tp=2) as edge, pair.cloud(nproc=2, pp=2) as cloud:
+        edge.finish()
+        assert "loss" not in cloud.finish().lower()
+    reference = load_model(model)
+    assert_matches_reference(pair.edge_out, reference, rows, job)
+    expected = mean_loss(reference, rows).item()
+    assert read_metrics(pair.edge_out)[-1]["eval_loss"] == pytest.approx(expected, abs=TOLERANCE)
+    assert column(pair.cloud_out, "loss") == [None] * 3
+    assert not (pair.cloud_out / "model").exists()
+
+
+def test_only_the_documented_kinds_reach_the_cloud(pair):
+    with recording(pair.port, pair.keys) as (port, recorded):
+        pair.finish(port, steps=3, wire="exact", micro_batch=2)
+    frames = frames_of(recorded)
+    assert {kind for kind, _, _ in frames} <= {GREETING, HEARTBEAT, DATA, END}
+    messages = messages_of(frames)
+    assert set(messages) == {"terms", "agenda", "numbers", "activation", "gradient"}
+
+    (terms,) = messages["terms"]
+    assert b"/" not in terms, "a path"
+    hidden_bytes = 4 * CONFIG["hidden_size"] * sum(column(pair.edge_out, "input_tokens"))
+    for kind in ("activation", "gradient"):
+        assert sum(map(len, messages[kind])) == hidden_bytes
+    # The pass, the step, 6 lags, and 2 micro-batches of a count and two rows' places and lengths.
+    assert [len(agenda) for agenda in messages["agenda"]] == [8 * (2 + 6 + 2 * 5)] * 3
+    told = [n for body in messages["numbers"] for (n,) in struct.iter_unpack("<d", body)]
+    for loss in column(pair.edge_out, "loss"):
+        assert all(number != pytest.approx(loss, rel=1e-5) for number in told)
+
+
+def test_a_link_that_is_cut_in_mid_step_changes_no_bit(pair, unbroken):
+    with Relay(pair.port) as relay:
+        relay.cut_after(100_000)
+        output, _ = pair.finish(relay.port)
+        assert relay.cuts == 1
+    assert "Resuming" not in output
+    assert_identical_runs(pair.edge_out, unbroken.edge_out)
+
+
+@pytest.mark.parametrize("victim", ["edge", "cloud"])
+def test_a_site_that_is_killed_and_started_again_changes_no_bit(pair, unbroken, victim):
+    with (
+        Relay(pair.port, round_trip=0.02) as relay,
+        pair.listening_cloud() as cloud,
+        pair.edge(relay.port) as edge,
+    ):
+        edge.wait_for(lambda: steps_done(pair.edge_out) >= 12)
+        dead, survivor = (edge, cloud) if victim == "edge" else (cloud, edge)
+        dead.signal(signal.SIGKILL)
+        dead.wait()
+        with pair.edge(relay.port) if victim == "edge" else pair.cloud() as again:
+            assert "Resuming from step" in again.finish()
+            assert "has stopped or restarted" in survivor.finish()
+    assert_identical_runs(pair.edge_out, unbroken.edge_out)
+
+
+def test_sites_go_back_to_the_newest_step_that_they_share(pair, unbroken):
+    shutil.copytree(unbroken.edge_out, pair.edge_out, ignore=shutil.ignore_patterns("model"))
+    shutil.copytree(unbroken.cloud_out, pair.cloud_out)
+    shutil.rmtree(checkpoint(pair.cloud_out, STEPS))
+    output, _ = pair.finish()
+    assert f"Resuming from step {STEPS - 5}" in output
+    assert_identical_runs(pair.edge_out, unbroken.edge_out)
+
+
+def test_a_cloud_with_another_folder_cannot_send_the_edge_back(pair, unbroken):
+    shutil.copytree(unbroken.edge_out, pair.edge_out)
+    with pair.cloud() as cloud, pair.edge() as edge:
+        assert "not parts of one run" in only_error(edge.finish(2))
+        cloud.finish(2)
+    assert saved_steps(pair.edge_out) == saved_steps(unbroken.edge_out)
+
+
+def test_a_stop_signal_saves_both_sites(pair):
+    with pair.cloud() as cloud, pair.edge(steps=ENDLESS, save_every=0) as edge:
+        edge.wait_for(lambda: steps_done(pair.edge_out) > 0)
+        edge.signal(signal.SIGTERM)
+        edge.finish(128 + signal.SIGTERM)
+        cloud.wait_for(lambda: "Stopped and saved" in cloud.output())
+    assert saved_steps(pair.edge_out) == saved_steps(pair.cloud_out) == [steps_done(pair.edge_out)]
+
+
+def test_different_models_are_refused_by_name(pair, tmp_path):
+    other = write_config(tmp_path / "other", num_hidden_layers=4)
+    with pair.cloud(model=other) as cloud, pair.edge() as edge:
+        for site in (edge, cloud):
+            assert "the sites hold different models" in only_error(site.finish(2))
+
+
+def test_the_cloud_outlasts_strangers_and_wrong_keys(pair, tmp_path, call):
+    call("keygen", "--out", tmp_path / "other")
+    with (
+        pair.listening_cloud() as cloud,
+        socket.create_connection(("127.0.0.1", pair.port)),
+        socket.create_connection(("127.0.0.1", pair.port)) as stranger,
+    ):
+        stranger.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        with pair.edge(key=tmp_path / "other/edge.pem") as impostor:
+            assert "certificate" in only_error(impostor.finish(2))
+        with pair.edge(steps=2) as edge:
+            edge.finish()
+        assert cloud.finish().lower().count("dropped") >= 2
+
+
+def test_a_cloud_takes_no_data(call):
+    assert "takes no data" in call("cloud", "--data", "rows.jsonl", status=2)
+
+
+def test_one_site_s_checkpoint_is_not_exported(unbroken, call, tmp_path):
+    output = call("export", unbroken.edge_out, "--out", tmp_path / "model", status=2)
+    assert "one site's part" in output
+
+
+@pytest.mark.skipif(not can_make_hosts(), reason="network namespaces need root")
+def test_the_edge_needs_no_inbound_connection(pair, unbroken):
+    address = f"{ADDRESSES[1]}:7070"
+    with two_hosts() as hosts:
+        # TCP's opening packets alone are dropped, as a firewall or NAT drops them.
+        hosts.run(0, "tc qdisc add dev link0 ingress")
+        hosts.run(
+            0,
+            "tc filter add dev link0 ingress protocol ip u32 "
+            "match ip protocol 6 0xff match u8 0x02 0x12 at 33 action drop",
+        )
+        with pytest.raises(RunError, match="timed out"):
+            hosts.run(1, f"curl --silent --show-error --connect-timeout 1 {ADDRESSES[0]}:1")
+        with (
+            pair.cloud(hosts.enter(1), listen=address) as cloud,
+            pair.edge(prefix=hosts.enter(0), cloud=address) as edge,
+        ):
+            edge.finish()
+            cloud.finish()
+    assert_identical_runs(pair.edge_out, unbroken.edge_out)
