@@ -4,13 +4,13 @@ import shutil
 import signal
 import socket
 import struct
+import sys
 from contextlib import contextmanager
 
 import pytest
 
 from bench.hosts import ADDRESSES, can_make_hosts, two_hosts
 from bench.relay import Relay
-from bench.ranks import RunError
 from files import (
     CONFIG,
     ENDLESS,
@@ -214,14 +214,11 @@ def test_the_edge_needs_no_inbound_connection(pair, unbroken):
     address = f"{ADDRESSES[1]}:7070"
     with two_hosts() as hosts:
         # TCP's opening packets alone are dropped, as a firewall or NAT drops them.
-        hosts.run(0, "tc qdisc add dev link0 ingress")
-        hosts.run(
-            0,
-            "tc filter add dev link0 ingress protocol ip u32 "
-            "match ip protocol 6 0xff match u8 0x02 0x12 at 33 action drop",
-        )
-        with pytest.raises(RunError, match="timed out"):
-            hosts.run(1, f"curl --silent --show-error --connect-timeout 1 {ADDRESSES[0]}:1")
+        hosts.run(0, "nft add table inet wall")
+        hosts.run(0, "nft add chain inet wall input { type filter hook input priority 0 ; }")
+        hosts.run(0, "nft add rule inet wall input tcp flags & (syn|ack) == syn drop")
+        knock = f"import socket; socket.create_connection(('{ADDRESSES[0]}', 1), 1)"
+        assert "timed out" in run([*hosts.enter(1), sys.executable, "-c", knock], status=1)
         with (
             pair.cloud(hosts.enter(1), listen=address) as cloud,
             pair.edge(prefix=hosts.enter(0), cloud=address) as edge,

@@ -21,7 +21,9 @@ std::shared_ptr<SiteLink> open_link(const Job& job, const Group& ranks) {
   settings.log = [](const std::string& line) {
     Console().say(fmt::format("{:<8}{}", "link", line));
   };
-  return std::make_shared<SiteLink>(std::move(settings));
+  auto link = std::make_shared<SiteLink>(settings);
+  if (job.is_cloud()) settings.log("listening on " + settings.cloud.text());
+  return link;
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ struct ShardSettings {
 
 // One rank's groups, as Layout defines them. The default is a job of one rank.
 struct Groups {
-  Group job;
+  Group job = Group();
   Group tensor = job;
   Group replicas = job;
   Group shards = job;

@@ -122,13 +122,17 @@ TEST(Buckets, NarrowGradientsLeaveVectorsExactAndReplicasIdentical) {
 TEST(Buckets, AHugeWeightTravelsInRounds) {
   for (const int zero : {0, 3}) {
     const Shape shape{2, (1 << 21) + 1000};
-    const ToyJob job{{.ranks = 2, .zero = zero}, {{{shape}}}, [](const Toy& toy) {
+    const ToyJob job{{.ranks = 2, .zero = zero},
+                     {{{shape}}},
+                     [](const Toy& toy) {
                        const auto layer = [](const Tensors& w, const at::Tensor&) {
                          return w[0].square().sum();
                        };
                        toy.backward(toy.run(0, {}, layer), true);
-                     }, 1};
-    EXPECT_TRUE(identical(train_toy(job).gradients.at("A.0"), 4 * first_toy_weights(job).at("A.0")));
+                     },
+                     1};
+    EXPECT_TRUE(
+        identical(train_toy(job).gradients.at("A.0"), 4 * first_toy_weights(job).at("A.0")));
   }
 }
 

@@ -28,9 +28,10 @@ TEST(TestBackend, AStridedTensorFailsOnEveryRank) {
 }
 
 TEST(TestBackend, ACallThatIsNeverMatchedFails) {
-  const auto errors = Cluster({0, 1}, std::chrono::milliseconds(20)).errors_of([](const Rank& rank) {
-    if (rank.index == 0) barrier(rank.job);
-  });
+  const auto errors =
+      Cluster({0, 1}, std::chrono::milliseconds(20)).errors_of([](const Rank& rank) {
+        if (rank.index == 0) barrier(rank.job);
+      });
   EXPECT_THAT(errors, ElementsAre(HasSubstr("never matched"), ""));
 }
 

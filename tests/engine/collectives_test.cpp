@@ -32,8 +32,8 @@ void expect_sum_on_every_rank(const Cluster& cluster, Wire wire,
   for (const at::Tensor& result : results) EXPECT_TRUE(identical(result, results[0]));
 }
 
-const std::vector<std::vector<int>> kHostLayouts = {
-    {0, 0, 1, 1}, {0, 1, 0, 1}, {0, 0, 0, 1}, {0, 1, 1}, {2, 0, 0, 1, 1, 1}, {0, 0, 0}};
+const std::vector<std::vector<int>> kHostLayouts = {{0, 0, 1, 1}, {0, 1, 0, 1},       {0, 0, 0, 1},
+                                                    {0, 1, 1},    {2, 0, 0, 1, 1, 1}, {0, 0, 0}};
 
 class EveryWire : public testing::TestWithParam<Wire> {};
 INSTANTIATE_TEST_SUITE_P(, EveryWire,

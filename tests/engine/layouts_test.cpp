@@ -135,7 +135,8 @@ TEST_F(Layouts, RecomputationAndPrefetchChangeNoBit) {
 TEST_F(Layouts, TheBucketSizeChangesNoBitOfTheWeights) {
   for (const int zero : {0, 1, 2, 3}) {
     const auto with = [&](const char* size) {
-      return train({3, fmt::format("--zero {} --micro-batch 2 --bucket-mb {}", zero, size)}).weights;
+      return train({3, fmt::format("--zero {} --micro-batch 2 --bucket-mb {}", zero, size)})
+          .weights;
     };
     const Named usual = with("8");
     EXPECT_TRUE(identical(with("0.000001"), usual)) << "level " << zero;

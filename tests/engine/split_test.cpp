@@ -114,8 +114,9 @@ TEST_P(AnyLength, AColumnAndARowLinearAreTwoPlainLinears) {
                      {"down", noise({6, 7}, 3).requires_grad_()},
                      {"down bias", noise({6}, 4).requires_grad_()}};
   const at::Tensor input = noise({rows_, 6}, 5).requires_grad_();
-  const at::Tensor output = at::linear(at::linear(input, wholes.at("up"), wholes.at("up bias")).sin(),
-                                       wholes.at("down"), wholes.at("down bias"));
+  const at::Tensor output =
+      at::linear(at::linear(input, wholes.at("up"), wholes.at("up bias")).sin(), wholes.at("down"),
+                 wholes.at("down bias"));
   output.square().sum().backward();
 
   on_every_rank([&](TensorGroup& group) {
@@ -127,7 +128,8 @@ TEST_P(AnyLength, AColumnAndARowLinearAreTwoPlainLinears) {
     const at::Tensor shard = rows_of(input.detach(), own).requires_grad_();
     expect_unit_gradients(
         {up.weight.get(), up.bias.get(), down.weight.get(), down.bias.get()}, wholes, [&] {
-          const at::Tensor mine = row_linear(group, down, column_linear(group, up, shard, rows_).sin());
+          const at::Tensor mine =
+              row_linear(group, down, column_linear(group, up, shard, rows_).sin());
           EXPECT_TRUE(agree(mine, rows_of(output.detach(), own)));
           return mine.square().sum();
         });

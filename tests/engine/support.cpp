@@ -71,7 +71,8 @@ Named assemble(const std::vector<std::vector<StatePart>>& ranks, Role role) {
       const Shape& shape = part.piece.region.shape;
       at::Tensor& whole = wholes[part.piece.name];
       if (!whole.defined()) whole = at::full(shape, NAN, at::kFloat);
-      const at::Tensor places = cut_region(at::arange(whole.numel()).view(shape), part.piece.region);
+      const at::Tensor places =
+          cut_region(at::arange(whole.numel()).view(shape), part.piece.region);
       const at::Tensor earlier = whole.take(places);
       if (!(earlier.isnan() | earlier.eq(part.values)).all().item<bool>()) {
         throw Error("the ranks hold different copies of {}", part.piece.name);

@@ -6,10 +6,10 @@
 
 #include "base/hash.h"
 #include "data/cursor.h"
-#include "train/run.h"
-#include "train/trainer.h"
 #include "engine/two_sites.h"
+#include "train/run.h"
 #include "train/terms.h"
+#include "train/trainer.h"
 
 namespace farspan {
 namespace {

@@ -6,9 +6,9 @@
 
 #include "engine/support.h"
 #include "format/support.h"
+#include "link/site_link.h"
 #include "train/job.h"
 #include "train/metrics.h"
-#include "link/site_link.h"
 
 namespace farspan {
 
@@ -33,7 +33,7 @@ struct Recipe {
   std::string flags;
   // Members of config.json, each followed by a comma, in place of the small decoder's own.
   std::string config;
-  std::vector<RowShape> rows = {{5, 3},  {61, 60}, {17, 17}, {9, 0}, {1, 1},  {12, 12},
+  std::vector<RowShape> rows = {{5, 3},  {61, 60}, {17, 17}, {9, 0}, {1, 1}, {12, 12},
                                 {12, 7}, {4, 4},   {7, 7},   {2, 1}, {10, 5}};
   std::vector<int> hosts;  // by rank; none: each has its own
   std::vector<Poison> poisons;

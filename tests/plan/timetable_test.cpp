@@ -68,7 +68,8 @@ TEST(Timetables, TheCheckFindsADeadlock) {
 TEST(Timetables, TheDepthIsWhatTheFirstStageKeeps) {
   const Ring ring{3};
   for (const int64_t depth : {1, 2, 5, 9}) {
-    const Timetable timetable = deal(ring, lags_for(ring, even_costs(ring, 10, 3), depth), {1, 1, 1}, 20);
+    const Timetable timetable =
+        deal(ring, lags_for(ring, even_costs(ring, 10, 3), depth), {1, 1, 1}, 20);
     int64_t kept = 0;
     int64_t most = 0;
     for (const Action action : timetable[0][0]) {
@@ -130,7 +131,8 @@ TEST(LayerPlans, BalanceTheHeadAgainstLayers) {
   EXPECT_THAT(bounds_of({12, 0, 1}), ElementsAre(0, 12));
   EXPECT_THAT(bounds_of({12, 3, 3}), ElementsAre(0, 0, 0, 5, 5, 10, 10, 12));
   EXPECT_THAT(bounds_of({4, 50, 3}), ElementsAre(0, 0, 0, 2, 2, 4, 4, 4));
-  EXPECT_THAT(bounds_of({12, 3, 3, {}, false, {1, 5, 5, 1}}), ElementsAre(0, 1, 1, 6, 6, 11, 11, 12));
+  EXPECT_THAT(bounds_of({12, 3, 3, {}, false, {1, 5, 5, 1}}),
+              ElementsAre(0, 1, 1, 6, 6, 11, 11, 12));
 }
 
 TEST(LayerPlans, GiveTheEdgeTheEndsAndTheCloudTheMiddle) {
@@ -166,7 +168,8 @@ TEST(PipelineLayouts, KeepEachStagesGroupsWithinIt) {
 
 TEST(Agendas, AreReadBackAndNothingOutsideTheLimitsIs) {
   const Agenda::Limits limits{{2}, 4, 2, 100};
-  const Agenda agenda{Agenda::Kind::kTraining, 7, {0, 1, 2, 2, 3, 3}, {{{0, 100}, {1, 1}}, {{3, 9}}}};
+  const Agenda agenda{
+      Agenda::Kind::kTraining, 7, {0, 1, 2, 2, 3, 3}, {{{0, 100}, {1, 1}}, {{3, 9}}}};
   const std::string bytes = agenda.encode();
   EXPECT_EQ(Agenda::decode(bytes, limits), agenda);
   EXPECT_LE(std::ssize(bytes), limits.encoded_bytes());
@@ -176,7 +179,8 @@ TEST(Agendas, AreReadBackAndNothingOutsideTheLimitsIs) {
   int accepted = 0;
   for (int trial = 0; trial < 3000; ++trial) {
     std::string changed = bytes;
-    changed[random() % changed.size()] = static_cast<char>(random() % 2 == 0 ? random() : random() % 5);
+    changed[random() % changed.size()] =
+        static_cast<char>(random() % 2 == 0 ? random() : random() % 5);
     Agenda read;
     try {
       read = Agenda::decode(changed, limits);
