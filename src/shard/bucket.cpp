@@ -209,6 +209,13 @@ at::Tensor Bucket::value_of(const Parameter& parameter) const {
   return view(segments_[slot.kind].weights, slot).variable_data();
 }
 
+bool Bucket::lends(const at::Tensor& tensor) const {
+  return settings_.zero == 3 && tensor.has_storage() &&
+         std::ranges::any_of(segments_, [&](const Segment& segment) {
+           return tensor.is_alias_of(segment.weights);
+         });
+}
+
 void Bucket::release() {
   if (settings_.zero < 3 || residency_ == Residency::kSharded) return;
   await_weights();

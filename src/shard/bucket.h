@@ -45,6 +45,8 @@ class Bucket {
   void start_gather(const Submit& submit);
   void await_weights();
   at::Tensor value_of(const Parameter& parameter) const;
+  // Whether `tensor` is a view of memory that release() frees.
+  bool lends(const at::Tensor& tensor) const;
   // Frees the whole weights, at level 3.
   void release();
   void masters_changed();

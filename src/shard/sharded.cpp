@@ -192,6 +192,11 @@ Tensors Sharded::run(int unit, const Tensors& inputs, const TensorFunction& func
   };
   Tensors outputs = backward == Backward::kRecomputes ? recomputed(arguments, with_weights)
                                                       : with_weights(arguments);
+  for (at::Tensor& output : outputs) {
+    const auto holds = [&](size_t index) { return buckets_[index].bucket->lends(output); };
+    if (output.defined() && std::ranges::any_of(units_[unit].buckets, holds))
+      output = output.clone();
+  }
   release(unit);
   return leave(call, token, std::move(outputs));
 }
@@ -273,10 +278,12 @@ void Sharded::sum_shared_pieces() const {
   for (const Slice& slice : slices_) {
     const RankSpan holders = slice.piece.holders;
     if (holders.count == 1 || !slice.gradient.defined()) continue;
-    Outgoing& out = outgoing.emplace_back(Outgoing{slice.gradient, {}, {}});
-    for (int rank = holders.first; rank < holders.first + holders.count; ++rank) {
-      out.to.push_back(rank);
-      incoming.push_back({slice.gradient, Wire::kExact, at::kFloat, rank, rank > holders.first});
+    for (const at::Tensor& values : {slice.gradient, slice.uses}) {
+      Outgoing& out = outgoing.emplace_back(Outgoing{values, {}, {}});
+      for (int rank = holders.first; rank < holders.first + holders.count; ++rank) {
+        out.to.push_back(rank);
+        incoming.push_back({values, Wire::kExact, at::kFloat, rank, rank > holders.first});
+      }
     }
   }
   Meter& meter = *groups_.tensor.meter();

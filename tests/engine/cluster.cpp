@@ -142,6 +142,9 @@ class ThreadBackend : public c10d::Backend {
         purpose_(std::move(purpose)),
         ranks_(std::move(ranks)) {}
 
+  // NOLINTNEXTLINE(readability-const-return-type): as c10d declares it
+  const std::string getBackendName() const override { return "threads"; }
+
   c10::intrusive_ptr<c10d::Work> alltoall_base(at::Tensor& received, at::Tensor& sent,
                                                std::vector<int64_t>& sizes_in,
                                                std::vector<int64_t>& sizes_out,
