@@ -17,7 +17,7 @@ function(farspan_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
-foreach(name base codec plan data watch format link)
+foreach(name base codec plan data watch format link report)
   farspan_test(${name} USES farspan_${name})
 endforeach()
 farspan_test(engine USES farspan_train)
