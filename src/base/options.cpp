@@ -132,11 +132,11 @@ std::string Option::show(const Options& options) const {
   return std::visit([&](auto member) { return Writer{*this}(options.*member); }, field);
 }
 
-std::string show_options(const Options& options, bool cloud) {
+std::string show_options(const Options& options) {
   std::string text;
   for (const Option& option : option_table()) {
     const std::string value = option.show(options);
-    if (!value.empty() && option.is_for(cloud))
+    if (!value.empty() && option.is_for(options.command))
       text += fmt::format("{} = {}\n", option.name, value);
   }
   return text;

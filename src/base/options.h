@@ -4,6 +4,7 @@
 #include <map>
 #include <span>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -12,11 +13,23 @@ namespace farspan {
 // Every setting of every command. The table in options.cpp gives each its name, help and limits.
 // Where 0 or "" is no value of a setting, it stands for one that is worked out later.
 struct Options {
+  std::string command = "train";  // not a setting
   std::string model;
   std::vector<std::string> data;
   std::string out;
   std::vector<std::string> eval_data;
   int64_t eval_every = 0;
+
+  int64_t lora_rank = 0;
+  double lora_alpha = 0;
+  std::string lora_targets;
+  bool adapter_only = false;
+
+  std::string prompt;
+  bool chat = false;
+  int64_t max_tokens = 64;
+  double temperature = 0;
+  double top_p = 1;
 
   int64_t steps = 0;
   int64_t epochs = 0;
@@ -78,14 +91,6 @@ enum class Scope : uint8_t {
   kMathematics,  // those, and a run that resumes it
 };
 
-// Which command takes a setting.
-enum class Takers : uint8_t {
-  kTrain,
-  kTold,  // train, and an edge tells it to its cloud
-  kBoth,  // train and cloud, each for its own site
-  kCloud,
-};
-
 struct Option {
   using Field = std::variant<bool Options::*, int64_t Options::*, double Options::*,
                              std::string Options::*, std::vector<std::string> Options::*,
@@ -96,14 +101,12 @@ struct Option {
   const char* value;  // how help shows it; "a|b" lists the only choices of a string
   const char* section;
   Scope scope;
-  Takers takers;
+  std::string_view takers;  // commands; and "told" if an edge tells it to its cloud
   const char* help;
   double least = 0;
   double most = 1e15;
 
-  bool is_for(bool cloud) const {
-    return takers == Takers::kBoth || cloud == (takers == Takers::kCloud);
-  }
+  bool is_for(std::string_view taker) const { return takers.find(taker) != std::string_view::npos; }
   bool is_switch() const { return std::holds_alternative<bool Options::*>(field); }
   bool takes_files() const {
     return std::holds_alternative<std::vector<std::string> Options::*>(field);
@@ -118,7 +121,7 @@ struct Option {
 std::span<const Option> option_table();
 
 // A config file with every setting of the command that has a value.
-std::string show_options(const Options& options, bool cloud = false);
+std::string show_options(const Options& options);
 
 // The settings of at least that scope, by flag.
 std::map<std::string, std::string> settings_of(const Options& options, Scope scope);

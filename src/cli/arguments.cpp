@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/text.h"
 
 namespace farspan {
 namespace {
@@ -37,13 +38,13 @@ void add_words(const toml::node& node, const std::string& where, std::vector<std
   }
 }
 
-[[noreturn]] void refuse_other_commands(const std::string& what, bool cloud) {
-  throw InputError("{} is not for farspan {}", what,
-                   cloud ? "cloud, which is told the job by the edge and takes no data"
-                         : "train, but for farspan cloud");
+[[noreturn]] void refuse_other_commands(const std::string& what, const std::string& command) {
+  throw InputError("{} is not for farspan {}{}", what, command,
+                   command == "cloud" ? ", which is told the job by the edge and takes no data"
+                                      : fmt::format("; see farspan {} --help", command));
 }
 
-void read_config(const std::string& path, bool cloud, Options& options) {
+void read_config(const std::string& path, Options& options) {
   toml::table table;
   try {
     table = toml::parse(read_file(path, kConfigByteLimit));
@@ -63,7 +64,7 @@ void read_config(const std::string& path, bool cloud, Options& options) {
                        value.is_table() ? "; the keys are the flags' names, with no sections"
                                         : suggestion(name, option_names("")));
     }
-    if (!option->is_for(cloud)) refuse_other_commands(where, cloud);
+    if (!option->is_for(options.command)) refuse_other_commands(where, options.command);
     if (const auto [first, fresh] = spellings.emplace(name, key.str()); !fresh) {
       throw InputError("{} is given twice, also as {}", where, first->second);
     }
@@ -89,24 +90,25 @@ void declare(CLI::App& command, const Option& option) {
   if (!option.is_switch()) declared->type_name(option.value);
 }
 
-void declare_all(CLI::App& command, bool cloud, std::string& config) {
+void declare_all(CLI::App& command, std::string& config) {
   command.add_option("--config", config, "A TOML file whose keys are these flags; flags win")
       ->type_name("FILE");
   for (const Option& option : option_table()) {
-    if (option.is_for(cloud)) declare(command, option);
+    if (option.is_for(command.get_name())) declare(command, option);
   }
 }
 
-Options read_options(const CLI::App& command, bool cloud, const std::string& config) {
-  Options options;
-  if (!config.empty()) read_config(config, cloud, options);
+Options read_options(const CLI::App& command, const std::string& config) {
+  Options options{command.get_name()};
+  if (!config.empty()) read_config(config, options);
+  const auto has = [&](const char* flag) {
+    const CLI::Option* option = command.get_option_no_throw(flag);
+    return option != nullptr && option->count() > 0;
+  };
   // Either flag overrides both of the file's ways to say when to stop.
-  if (!cloud && command.count("--steps") + command.count("--epochs") > 0)
-    options.steps = options.epochs = 0;
+  if (has("--steps") || has("--epochs")) options.steps = options.epochs = 0;
   // And --wire overrides the file's three wires.
-  if (command.count("--wire") > 0) {
-    options.grad_wire = options.weight_wire = options.activation_wire = "";
-  }
+  if (has("--wire")) options.grad_wire = options.weight_wire = options.activation_wire = "";
   for (const Option& option : option_table()) {
     const std::string flag = std::string("--") + option.name;
     const CLI::Option* given = command.get_option_no_throw(flag);
@@ -115,72 +117,94 @@ Options read_options(const CLI::App& command, bool cloud, const std::string& con
   return options;
 }
 
+bool uses_table(const CLI::App& command) {
+  return command.get_option_no_throw("--config") != nullptr;
+}
+
 [[noreturn]] void refuse_word(const CLI::App& program, const std::string& word) {
   if (program.get_subcommands().empty()) {
-    throw InputError("'{}' is not a command; the commands are train, cloud, keygen and export",
-                     word);
+    std::vector<std::string> names;
+    for (const CLI::App* command : program.get_subcommands({}))
+      names.push_back(command->get_name());
+    throw InputError("'{}' is not a command; the commands are {}", word, show_list(names, "and"));
   }
-  const std::string command = program.get_subcommands().front()->get_name();
+  const CLI::App& command = *program.get_subcommands().front();
   const std::string flag = word.substr(0, word.find('='));
-  const bool trains = command == "train" || command == "cloud";
   const std::vector<std::string> flags = option_names("--");
-  if (trains && std::ranges::find(flags, flag) != flags.end()) {
-    refuse_other_commands(flag, command == "cloud");
+  if (uses_table(command) && std::ranges::find(flags, flag) != flags.end()) {
+    refuse_other_commands(flag, command.get_name());
   }
-  const std::string hint = trains ? suggestion(flag, flags) : "";
-  throw InputError("farspan {} does not take {}{}", command, flag,
-                   hint.empty() ? fmt::format("; see farspan {} --help", command) : hint);
+  const std::string hint = uses_table(command) ? suggestion(flag, flags) : "";
+  throw InputError(
+      "farspan {} does not take {}{}", command.get_name(), flag,
+      hint.empty() ? fmt::format("; see farspan {} --help", command.get_name()) : hint);
+}
+
+void declare_tools(CLI::App& program, Invocation& invocation) {
+  Options& options = invocation.options;
+  CLI::App& keygen = *program.add_subcommand("keygen", "Make the keys of an edge and its cloud");
+  keygen.add_option("--out", options.out, "The folder for edge.pem and cloud.pem")
+      ->required()
+      ->type_name("DIR");
+
+  CLI::App& convert = *program.add_subcommand(
+      "export", "Write a checkpoint as a Hugging Face folder or a peft adapter");
+  convert
+      .add_option("CHECKPOINT", invocation.operands,
+                  "A checkpoint, or a run's --out for its newest")
+      ->required()
+      ->expected(1)
+      ->type_name("");
+  convert.add_option("--out", options.out, "The folder to write")->required()->type_name("DIR");
+  convert.add_option("--dtype", options.dtype, "Of the weights (default: fp32)")
+      ->check(CLI::IsMember({"fp32", "bf16"}));
+  convert.add_option("--model", options.model, "Merge a LoRA run's adapter into this, its model")
+      ->type_name("MODEL");
+
+  CLI::App& report = *program.add_subcommand("report", "Show runs on one HTML page");
+  report.add_option("OUT", invocation.operands, "The --out folder of each run")
+      ->required()
+      ->type_name("");
+  report
+      .add_option("--out", options.out,
+                  "The page to write (default: report.html in the first run's folder)")
+      ->type_name("FILE");
 }
 
 }  // namespace
 
 Invocation parse_arguments(const std::vector<std::string>& arguments) {
-  using enum Invocation::Command;
   Invocation invocation;
   CLI::App program("Train one transformer on machines that are unequal and far apart.", "farspan");
   program.set_version_flag("--version", "farspan " FARSPAN_VERSION);
   program.allow_extras()->require_subcommand(0, 1);
   program.get_formatter()->column_width(30);
 
-  CLI::App& train = *program.add_subcommand("train", "Train or fine-tune a model");
   std::string config;
-  declare_all(train, /*cloud=*/false, config);
-  CLI::App& cloud = *program.add_subcommand("cloud", "Run the middle of the model for an edge");
-  declare_all(cloud, /*cloud=*/true, config);
-
-  CLI::App& keygen = *program.add_subcommand("keygen", "Make the keys of an edge and its cloud");
-  keygen.add_option("--out", invocation.options.out, "The folder for edge.pem and cloud.pem")
-      ->required()
-      ->type_name("DIR");
-
-  CLI::App& convert =
-      *program.add_subcommand("export", "Write a checkpoint as a Hugging Face folder");
-  convert
-      .add_option("CHECKPOINT", invocation.operand, "A checkpoint, or a run's --out for its newest")
-      ->required()
-      ->type_name("");
-  convert.add_option("--out", invocation.options.out, "The folder to write")
-      ->required()
-      ->type_name("DIR");
-  convert.add_option("--dtype", invocation.options.dtype, "Of the weights (default: fp32)")
-      ->check(CLI::IsMember({"fp32", "bf16"}));
+  for (const auto& [name, help] : {std::pair{"train", "Train or fine-tune a model"},
+                                   {"cloud", "Run the middle of the model for an edge"},
+                                   {"eval", "Measure a model's loss and perplexity on some data"},
+                                   {"generate", "Continue a prompt"}}) {
+    declare_all(*program.add_subcommand(name, help), config);
+  }
+  declare_tools(program, invocation);
 
   try {
     program.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));
   } catch (const CLI::CallForVersion& version) {
-    return {kPrint, {}, version.what()};
+    return {{""}, {version.what()}};
   } catch (const CLI::CallForHelp&) {
-    return {kPrint, {}, program.help()};
+    return {{""}, {program.help()}};
   } catch (const CLI::ParseError& error) {
     throw InputError("{}", error.what());
   }
   if (const std::vector<std::string> extra = program.remaining(true); !extra.empty()) {
     refuse_word(program, extra.front());
   }
-  if (train.parsed()) return {kTrain, read_options(train, /*cloud=*/false, config), {}};
-  if (cloud.parsed()) return {kCloud, read_options(cloud, /*cloud=*/true, config), {}};
-  if (!keygen.parsed() && !convert.parsed()) throw InputError("give a command; see farspan --help");
-  invocation.command = keygen.parsed() ? kKeygen : kExport;
+  if (program.get_subcommands().empty()) throw InputError("give a command; see farspan --help");
+  const CLI::App& command = *program.get_subcommands().front();
+  if (uses_table(command)) return {read_options(command, config), {}};
+  invocation.options.command = command.get_name();
   return invocation;
 }
 

@@ -9,10 +9,9 @@
 namespace farspan {
 
 struct Invocation {
-  enum class Command : uint8_t { kPrint, kTrain, kCloud, kKeygen, kExport };
-  Command command = Command::kPrint;
   Options options;
-  std::string operand;  // the text to print, or the checkpoint to export
+  // The checkpoint to export, or the runs to report. With no command, the text to print.
+  std::vector<std::string> operands;
 };
 
 // Flags win over the config file. Throws InputError.

@@ -183,6 +183,7 @@ void Group::exchange(const std::vector<Outgoing>& outgoing,
   for (const Outgoing& out : outgoing) {
     for (const int peer : out.to) {
       sizes_out.at(peer) += bytes_out(out);
+      if (peer != me && out.coding.tally) out.coding.tally->sent_bytes += bytes_out(out);
       if (peer != me && out.coding.wire != Wire::kExact) {
         state_->meter->saved_bytes += static_cast<int64_t>(out.values.nbytes()) - bytes_out(out);
       }

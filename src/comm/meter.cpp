@@ -12,13 +12,13 @@ void Meter::enter(std::string_view operation) {
   activity->enter(now > 0 ? fmt::format("{} in step {}", operation, now) : std::string(operation));
 }
 
-void ErrorTally::add(SquaredError sample) {
+void Tally::add(SquaredError sample) {
   const std::scoped_lock lock(mutex_);
   sums_.error += sample.error;
   sums_.signal += sample.signal;
 }
 
-SquaredError ErrorTally::take() {
+SquaredError Tally::take() {
   const std::scoped_lock lock(mutex_);
   return std::exchange(sums_, {});
 }

@@ -40,9 +40,10 @@ class Stall {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
-// The rounding that a wire has added to what this rank sent.
-class ErrorTally {
+// What this rank has sent for one purpose, and the rounding that the wire has added.
+class Tally {
  public:
+  std::atomic<int64_t> sent_bytes = 0;
   void add(SquaredError sample);
   // The sums since the last call.
   SquaredError take();
@@ -52,10 +53,10 @@ class ErrorTally {
   SquaredError sums_;
 };
 
-// A wire, and where its error is counted, if anywhere.
+// A wire, and where its use is counted, if anywhere.
 struct Coding {
   Wire wire = Wire::kExact;
-  std::shared_ptr<ErrorTally> tally;
+  std::shared_ptr<Tally> tally;
 };
 
 }  // namespace farspan

@@ -9,9 +9,6 @@
 namespace farspan {
 namespace {
 
-constexpr const char* kOnlyFile = "model.safetensors";
-constexpr const char* kIndexFile = "model.safetensors.index.json";
-
 // transformers 4 reads the dtype under one key, and 5 under the other.
 std::string with_dtype(const std::string& config, const std::string& dtype) {
   auto object = nlohmann::ordered_json::parse(config, nullptr, /*allow_exceptions=*/false);
@@ -20,8 +17,8 @@ std::string with_dtype(const std::string& config, const std::string& dtype) {
   return object.dump(2) + "\n";
 }
 
-bool is_weight_shard(const std::string& name) {
-  return name.starts_with("model-") && name.find("-of-") != std::string::npos &&
+bool is_weight_shard(const std::string& name, const std::string& stem) {
+  return name.starts_with(stem + "-") && name.find("-of-") != std::string::npos &&
          name.ends_with(".safetensors");
 }
 
@@ -31,7 +28,10 @@ ModelFolderWriter::ModelFolderWriter(fs::path folder, const std::map<std::string
                                      const std::string& dtype,
                                      const std::map<std::string, std::string>& assets,
                                      int64_t file_bytes)
-    : folder_(std::move(folder)), draft_(folder_ / ".farspan-draft") {
+    : folder_(std::move(folder)),
+      draft_(folder_ / ".farspan-draft"),
+      stem_(assets.contains(kAdapterConfigName) ? "adapter_model" : "model") {
+  if (stem_ != "model") file_bytes = INT64_MAX;  // peft reads one file
   make_folder(draft_);
   for (const auto& [name, content] : assets) {
     add_file(name, name == "config.json" ? with_dtype(content, dtype) : content);
@@ -54,7 +54,7 @@ ModelFolderWriter::ModelFolderWriter(fs::path folder, const std::map<std::string
   nlohmann::json listing = {{"metadata", {{"total_size", total}}}};
   for (size_t i = 0; i < shards.size(); ++i) {
     const std::string name =
-        shards.size() == 1 ? kOnlyFile
+        shards.size() == 1 ? only_file()
                            : fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
     add_file(name, make_safetensors_header(shards[i]));
     for (const TensorEntry& entry : shards[i]) {
@@ -62,7 +62,7 @@ ModelFolderWriter::ModelFolderWriter(fs::path folder, const std::map<std::string
       listing["weight_map"][entry.name] = name;
     }
   }
-  if (shards.size() > 1) add_file(kIndexFile, listing.dump(2) + "\n");
+  if (shards.size() > 1) add_file(index_file(), listing.dump(2) + "\n");
 }
 
 ModelFolderWriter::~ModelFolderWriter() {
@@ -85,14 +85,14 @@ void ModelFolderWriter::commit(const std::function<void()>& on_progress) {
   for (const std::string& name : files_) File::update(draft_ / name).sync(on_progress);
 
   // One file replaces another in one rename. Otherwise the old weights must first stop loading.
-  if (files_.back() != kOnlyFile) {
-    fs::remove(folder_ / kOnlyFile);
-    fs::remove(folder_ / kIndexFile);
+  if (files_.back() != only_file()) {
+    fs::remove(folder_ / only_file());
+    fs::remove(folder_ / index_file());
     sync_folder(folder_);
   }
-  std::vector<fs::path> stale{folder_ / kIndexFile};
+  std::vector<fs::path> stale{folder_ / index_file()};
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
-    if (is_weight_shard(entry.path().filename())) stale.push_back(entry.path());
+    if (is_weight_shard(entry.path().filename(), stem_)) stale.push_back(entry.path());
   }
   for (const std::string& name : files_) {
     fs::rename(draft_ / name, folder_ / name);

@@ -32,6 +32,7 @@ at::Tensor turn(const at::Tensor& heads, const at::Tensor& cosines, const at::Te
 }
 
 at::Tensor rotate(const at::Tensor& heads, const Packing& packing) {
+  if (!packing.cosines.defined()) return heads;
   return differentiable({heads}, [&] {
     return Traced{{turn(heads, packing.cosines, packing.sines, 1)},
                   {packing.cosines, packing.sines},
@@ -39,6 +40,34 @@ at::Tensor rotate(const at::Tensor& heads, const Packing& packing) {
                     return Tensors{turn(gradients[0], saved[0], saved[1], -1)};
                   }};
   })[0];
+}
+
+// [query, key]: whether one may see the other. The queries are those of the last keys.
+at::Tensor visible(const at::Tensor& queries, const at::Tensor& keys, int64_t window) {
+  const int64_t past = keys.size(2) - queries.size(2);
+  at::Tensor mask =
+      at::ones({queries.size(2), keys.size(2)}, queries.options().dtype(at::kBool)).tril_(past);
+  return window > 0 ? mask.triu_(past - window + 1) : mask;
+}
+
+at::Tensor attend_fused(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                        int64_t window) {
+  const bool plain = queries.size(2) == keys.size(2) && (window == 0 || window >= keys.size(2));
+  return at::scaled_dot_product_attention(
+      queries, keys, values, plain ? std::nullopt : std::optional(visible(queries, keys, window)),
+      0,
+      /*is_causal=*/plain, {}, /*enable_gqa=*/true);
+}
+
+// Puts the row's earlier keys and values before these.
+void recall(KeyValueCache& cache, int64_t layer, at::Tensor& keys, at::Tensor& values) {
+  if (std::ssize(cache.layers) == layer) {
+    cache.layers.push_back(keys.new_empty({2, 1, keys.size(1), cache.capacity, keys.size(3)}));
+  }
+  const at::Tensor both = cache.layers[layer].narrow(3, 0, cache.tokens + keys.size(2));
+  both.slice(3, cache.tokens).copy_(at::stack({keys, values}));
+  keys = both[0];
+  values = both[1];
 }
 
 // The fused kernels draw from a generator, so dropout takes the long way. [row, head, token,
@@ -58,29 +87,15 @@ at::Tensor attend_with_dropout(const at::Tensor& queries, const at::Tensor& keys
   const auto for_each_head = [&](const at::Tensor& grouped) {
     return grouped.repeat_interleave(heads / grouped.size(1), 1);
   };
-  const at::Tensor future = at::ones({length, length}, queries.options().dtype(at::kBool)).triu(1);
+  const at::Tensor hidden = visible(queries, keys, place.window).logical_not_();
   const at::Tensor scores = queries.matmul(for_each_head(keys).mT()) / std::sqrt(queries.size(3));
-  const at::Tensor weights = scores.masked_fill(future, -std::numeric_limits<double>::infinity())
+  const at::Tensor weights = scores.masked_fill(hidden, -std::numeric_limits<double>::infinity())
                                  .softmax(-1, at::kFloat)
                                  .to(queries.scalar_type());
   return dropout(weights, probability, streams).matmul(for_each_head(values));
 }
 
 }  // namespace
-
-Packing::Packing(const ModelConfig& config, std::vector<int64_t> row_lengths,
-                 std::vector<uint64_t> row_keys, at::TensorOptions options)
-    : lengths(std::move(row_lengths)), keys(std::move(row_keys)) {
-  std::vector<float> positions;
-  for (const int64_t length : lengths) {
-    for (int64_t i = 0; i < length; ++i) positions.push_back(static_cast<float>(i));
-  }
-  tokens = std::ssize(positions);
-  const at::Tensor angles =
-      at::tensor(positions).view({-1, 1, 1}) * at::tensor(config.rotary_frequencies);
-  cosines = angles.cos().to(options);
-  sines = angles.sin().to(options);
-}
 
 at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                   const Packing& packing, double dropout_probability, AttentionPlace place) {
@@ -103,9 +118,11 @@ at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::T
     return runs;
   };
   const Tensors query_runs = runs_of(rotate(queries, packing));
-  const Tensors key_runs = runs_of(rotate(keys, packing));
+  Tensors key_runs = runs_of(rotate(keys, packing));
   // A copy, or backward would keep the unrotated queries and keys that share its memory.
-  const Tensors value_runs = runs_of(values.clone(at::MemoryFormat::Contiguous));
+  Tensors value_runs =
+      runs_of(packing.cosines.defined() ? values.clone(at::MemoryFormat::Contiguous) : values);
+  if (packing.cache != nullptr) recall(*packing.cache, place.layer, key_runs[0], value_runs[0]);
 
   Tensors results;
   for (size_t i = 0, row = 0; i < run_rows.size(); row += run_rows[i++]) {
@@ -113,8 +130,7 @@ at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::T
         dropout_probability > 0 && !packing.keys.empty()
             ? attend_with_dropout(query_runs[i], key_runs[i], value_runs[i], dropout_probability,
                                   std::span(packing.keys).subspan(row, run_rows[i]), place)
-            : at::scaled_dot_product_attention(query_runs[i], key_runs[i], value_runs[i], {}, 0,
-                                               /*is_causal=*/true, {}, /*enable_gqa=*/true);
+            : attend_fused(query_runs[i], key_runs[i], value_runs[i], place.window);
     results.push_back(result.transpose(1, 2).reshape({run_tokens[i], -1}));
   }
   return results.size() == 1 ? results[0] : at::cat(results);

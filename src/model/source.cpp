@@ -58,13 +58,17 @@ bool same_values(const Location& first, const Location& second) {
 }
 
 // Leaves out what transformers derives, and adds the prefix that a bare decoder's names lack.
-void normalise_names(WeightIndex& index) {
+void normalise_names(WeightIndex& index, const ModuleNames& names) {
+  const auto starts = {names.blocks, names.embedding + ".", names.positions + ".",
+                       names.final_norm + "."};
   std::map<std::string, Location> renamed;
   for (auto& [name, location] : index.tensors) {
-    if (name.ends_with("rotary_emb.inv_freq")) continue;
-    const bool bare = name.starts_with("layers.") || name.starts_with("embed_tokens.") ||
-                      name.starts_with("norm.");
-    renamed[bare ? "model." + name : name] = std::move(location);
+    const std::string_view stored = name;
+    if (std::ranges::any_of(names.derived, [&](const auto& end) { return stored.ends_with(end); }))
+      continue;
+    const bool bare =
+        std::ranges::any_of(starts, [&](const auto& start) { return stored.starts_with(start); });
+    renamed[bare ? names.root + name : name] = std::move(location);
   }
   index.tensors = std::move(renamed);
 }
@@ -72,7 +76,8 @@ void normalise_names(WeightIndex& index) {
 void settle_tied_head(ModelSource& source) {
   auto& tensors = source.weights.tensors;
   if (!source.config.tied || !tensors.contains(kHeadName)) return;
-  const auto [embedding, only_head] = tensors.try_emplace(kEmbeddingName, tensors.at(kHeadName));
+  const auto [embedding, only_head] =
+      tensors.try_emplace(source.config.names.embedding_weight(), tensors.at(kHeadName));
   if (only_head || same_values(embedding->second, tensors.at(kHeadName))) {
     tensors.erase(kHeadName);
     return;
@@ -86,7 +91,7 @@ void settle_tied_head(ModelSource& source) {
 }
 
 void check_tensors(const ModelSource& source, const fs::path& folder) {
-  const std::map<std::string, Shape> shapes = tensor_shapes(source.config);
+  const std::map<std::string, Shape> shapes = stored_shapes(source.config);
   for (const auto& [name, location] : source.weights.tensors) {
     const auto wanted = shapes.find(name);
     if (wanted == shapes.end()) {
@@ -115,13 +120,53 @@ float normal_at(uint64_t key, int64_t index) {
   return radius * std::cos(2 * std::numbers::pi_v<float> * turn);
 }
 
-void draw_values(uint64_t key, double deviation, int64_t first, const at::Tensor& out) {
-  auto* values = out.data_ptr<float>();
-  at::parallel_for(0, out.numel(), 1 << 14, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      values[i] = static_cast<float>(deviation) * normal_at(key, first + i);
-    }
-  });
+float uniform_at(uint64_t key, int64_t index) {
+  return static_cast<float>(mix(key, index) >> 40) * 0x1p-23F - 1;
+}
+
+// Values [first, first + out.numel()) of a tensor, into flat fp32.
+using ValueReader = std::function<void(int64_t first, const at::Tensor& out)>;
+
+ValueReader drawn(float (*draw)(uint64_t, int64_t), uint64_t key, double scale) {
+  return [=](int64_t first, const at::Tensor& out) {
+    auto* values = out.data_ptr<float>();
+    at::parallel_for(0, out.numel(), 1 << 14, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i)
+        values[i] = static_cast<float>(scale) * draw(key, first + i);
+    });
+  };
+}
+
+ValueReader constant(float value) {
+  return [=](int64_t, const at::Tensor& out) { out.fill_(value); };
+}
+
+ValueReader stored(const Location& location, bool transposed) {
+  const auto file = std::make_shared<File>(File::open(location.file));
+  if (!transposed) {
+    return [file, &location](int64_t first, const at::Tensor& out) {
+      read_values(*file, location, first, out);
+    };
+  }
+  const at::Tensor whole = at::empty(location.entry.shape, at::kFloat);
+  read_values(*file, location, 0, whole.flatten());
+  return [flat = whole.t().flatten()](int64_t first, const at::Tensor& out) {
+    out.copy_(flat.narrow(0, first, out.numel()));
+  };
+}
+
+ValueReader first_values(const ModelSource& source, const std::string& name, const Shape& shape,
+                         uint64_t seed) {
+  const uint64_t key = hash_text(name, seed);
+  // As peft begins: the adapter adds nothing.
+  if (name.ends_with(kAdapterUp)) return constant(0);
+  if (name.ends_with(kAdapterDown)) return drawn(uniform_at, key, 1 / std::sqrt(shape[1]));
+  if (!source.weights.tensors.empty()) {
+    return stored(source.weights.tensors.at(name),
+                  source.config.names.is_transposed(name, shape.size()));
+  }
+  if (shape.size() >= 2) return drawn(normal_at, key, source.config.initial_deviation);
+  return constant(name.ends_with(".bias") ? 0 : 1);
 }
 
 }  // namespace
@@ -150,7 +195,7 @@ ModelSource ModelSource::open(const fs::path& folder) {
 
   source.weights = WeightIndex::read(folder);
   if (source.weights.tensors.empty()) return source;
-  normalise_names(source.weights);
+  normalise_names(source.weights, source.config.names);
   settle_tied_head(source);
   check_tensors(source, folder);
   return source;
@@ -170,32 +215,34 @@ uint64_t ModelSource::fingerprint() const {
   return hash;
 }
 
+void ModelSource::read(const std::string& name, const Region& region, uint64_t seed,
+                       const at::Tensor& values) const {
+  const bool direct = values.is_cpu() && values.scalar_type() == at::kFloat;
+  const at::Tensor wide = direct ? values : at::empty({values.numel()}, at::kFloat);
+  const ValueReader reader = first_values(*this, name, region.shape, seed);
+  for_each_shared_run(region, Region::whole(region.shape), [&](const SharedRun& run) {
+    reader(run.in_second, wide.narrow(0, run.in_first, run.count));
+  });
+  if (weights.tensors.contains(name) && !all_finite(wide)) {
+    throw InputError("{}: {} holds a NaN or an infinity", weights.tensors.at(name).file.string(),
+                     name);
+  }
+  if (!direct) values.copy_(wide);
+}
+
 void ModelSource::fill(const std::vector<Slice>& slices, uint64_t seed, Activity& activity) const {
   for (const Slice& slice : slices) {
-    const auto& [name, region, holders] = slice.piece;
-    const auto for_each_run = [&, &own = region](const auto& write) {
-      for_each_shared_run(own, Region::whole(own.shape), [&](const SharedRun& run) {
-        write(run.in_second, slice.master.narrow(0, run.in_first, run.count));
-      });
-    };
-    if (!weights.tensors.empty()) {
-      const Location& location = weights.tensors.at(name);
-      const File file = File::open(location.file);
-      for_each_run(
-          [&](int64_t first, const auto& out) { read_values(file, location, first, out); });
-      if (!all_finite(slice.master)) {
-        throw InputError("{}: {} holds a NaN or an infinity", location.file.string(), name);
-      }
-    } else if (region.shape.size() >= 2) {
-      const uint64_t key = hash_text(name, seed);
-      for_each_run([&](int64_t first, const at::Tensor& out) {
-        draw_values(key, config.initial_deviation, first, out);
-      });
-    } else {
-      slice.master.fill_(name.ends_with(".bias") ? 0 : 1);
-    }
+    read(slice.piece.name, slice.piece.region, seed, slice.master);
     activity.tick();
   }
+}
+
+std::map<std::string, Shape> stored_shapes(const ModelConfig& config) {
+  std::map<std::string, Shape> shapes = tensor_shapes(config);
+  for (auto& [name, shape] : shapes) {
+    if (config.names.is_transposed(name, shape.size())) std::swap(shape[0], shape[1]);
+  }
+  return shapes;
 }
 
 }  // namespace farspan

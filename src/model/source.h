@@ -28,9 +28,16 @@ struct ModelSource {
   // Of the mathematics, and of samples of every tensor.
   uint64_t fingerprint() const;
 
-  // Gives the masters their first values, reading only those. They do not depend on the layout.
+  // The first values of a region, or of an adapter's, into flat `values`. They do not depend on
+  // the layout.
+  void read(const std::string& name, const Region& region, uint64_t seed,
+            const at::Tensor& values) const;
+  // Gives the masters their first values.
   void fill(const std::vector<Slice>& slices, uint64_t seed, Activity& activity) const;
 };
+
+// Every tensor of the model as a Hugging Face folder has it.
+std::map<std::string, Shape> stored_shapes(const ModelConfig& config);
 
 constexpr int64_t kAssetByteLimit = int64_t{256} << 20;
 

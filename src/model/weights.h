@@ -2,28 +2,45 @@
 
 #include <map>
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "model/config.h"
+#include "model/tuning.h"
 #include "shard/parameter.h"
 #include "split/linear.h"
 
 namespace farspan {
 
-struct BlockWeights {
-  std::unique_ptr<Parameter> attention_norm;
-  Linear query_key_value;
-  Linear attention_out;
-  std::unique_ptr<Parameter> mlp_norm;
-  Linear gate_up;
+struct Norm {
+  std::unique_ptr<Parameter> weight;  // null if the family has no such norm
+  std::unique_ptr<Parameter> bias;    // or null
+};
+
+// The factor on the side where its linear is split is split alike, and the other is replicated.
+struct Adapter {
   Linear down;
+  std::unique_ptr<Parameter> up;
+  int64_t first_output = 0;  // among this rank's outputs of the linear
+};
+
+struct Projection : Linear {
+  std::vector<Adapter> adapters;
+};
+
+struct BlockWeights {
+  Norm attention_norm;
+  Projection query_key_value;
+  Norm query_norm;
+  Norm key_norm;
+  Projection attention_out;
+  Norm mlp_norm;
+  Projection mlp_in;
+  Projection mlp_out;
 };
 
 // A decoder's parameters on one rank of a tensor-parallel group: their names in a Hugging Face
 // folder, and how each is split. They hold no memory until they are put in buckets.
 struct DecoderWeights {
-  DecoderWeights(const ModelConfig& config, int rank, int ranks);
+  DecoderWeights(const ModelConfig& config, const Tuning& tuning, int rank, int ranks);
 
   // The embedding, each block, and the head unless it is tied. The last block has the final norm.
   std::vector<Unit> units() const;
@@ -32,15 +49,16 @@ struct DecoderWeights {
   int head_unit() const { return head ? block_unit(std::ssize(blocks)) : kEmbeddingUnit; }
 
   std::unique_ptr<Parameter> embedding;
+  std::unique_ptr<Parameter> positions;  // or null
   std::vector<BlockWeights> blocks;
-  std::unique_ptr<Parameter> final_norm;
+  Norm final_norm;
   std::unique_ptr<Parameter> head;  // null if tied
 };
 
-constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
-constexpr const char* kHeadName = "lm_head.weight";
+// The tensors that learn, by name. By default those are all of the model's own.
+std::map<std::string, Shape> tensor_shapes(const ModelConfig& config, const Tuning& tuning = {});
 
-// Every tensor of the model, by name.
-std::map<std::string, Shape> tensor_shapes(const ModelConfig& config);
+// The linears of a block, by their names within it.
+std::vector<std::string> adaptable_modules(const ModelConfig& config);
 
 }  // namespace farspan

@@ -41,6 +41,7 @@ std::vector<StatePart> Optimizer::state() const {
   std::vector<StatePart> parts;
   const std::vector<Slice>& slices = model_.slices();
   for (size_t i = 0; i < slices.size(); ++i) {
+    if (!slices[i].gradient.defined()) continue;
     parts.push_back({slices[i].piece, Role::kWeight, slices[i].master});
     if (!first_moments_[i].defined()) continue;
     parts.push_back({slices[i].piece, Role::kFirstMoment, first_moments_[i]});

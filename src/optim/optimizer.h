@@ -33,7 +33,7 @@ class Optimizer {
   // not touched.
   void step(double rate, double factor, int64_t update);
 
-  // The masters and their moments.
+  // The masters that learn, and their moments.
   std::vector<StatePart> state() const;
   int64_t moment_bytes() const;
 

@@ -30,8 +30,9 @@ struct Crossing::Route {
     std::string payload(encoded_bytes(wire, whole.numel()), '\0');
     auto* bytes = reinterpret_cast<std::byte*>(payload.data());
     encode(wire, values, bytes);
-    if (wire != Wire::kExact && format.coding.tally) {
-      format.coding.tally->add(sample_error(wire, values, bytes));
+    if (format.coding.tally) {
+      format.coding.tally->sent_bytes += std::ssize(payload);
+      if (wire != Wire::kExact) format.coding.tally->add(sample_error(wire, values, bytes));
     }
     sites.ranks().meter()->saved_bytes += whole.nbytes() - payload.size();
     sites.send(kind, payload);

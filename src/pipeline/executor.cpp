@@ -131,8 +131,9 @@ void Executor::forward(Pass& pass, Action action, at::Tensor hidden) {
 
   at::Tensor input;
   if (chunk == 0) {
-    hidden = run(DecoderWeights::kEmbeddingUnit, tokens.inputs, Backward::kNeedsNothing,
-                 [&](const at::Tensor& ids) { return decoder_.embedding(ids, !is_last); });
+    hidden =
+        run(DecoderWeights::kEmbeddingUnit, tokens.inputs, Backward::kNeedsNothing,
+            [&](const at::Tensor& ids) { return decoder_.embedding(ids, *packing, !is_last); });
   } else {
     hidden = input = hidden.detach().requires_grad_(learns);
   }

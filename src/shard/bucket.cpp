@@ -139,7 +139,7 @@ void Bucket::allocate(Kind kind) {
 }
 
 Coding Bucket::coding(Kind kind, const Coding& chosen) const {
-  return kind == kMatrices ? chosen : Coding{};
+  return {kind == kMatrices ? chosen.wire : Wire::kExact, chosen.tally};
 }
 
 at::Tensor Bucket::view(const at::Tensor& whole, const Slot& slot) const {

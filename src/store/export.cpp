@@ -11,18 +11,10 @@
 
 #include "base/error.h"
 #include "comm/collectives.h"
-#include "format/model_folder.h"
-#include "store/checkpoint.h"
 #include "store/output.h"
 
 namespace farspan {
 namespace {
-
-void write_finite(const ModelFolderWriter& writer, const std::string& name,
-                  const at::Tensor& values) {
-  if (!all_finite(values)) throw Error("{} is not finite, so no model was written", name);
-  writer.write(name, values.const_data_ptr());
-}
 
 struct Holding {
   int rank;
@@ -57,24 +49,14 @@ std::map<std::string, std::vector<Holding>> gather_holdings(
   return holdings;
 }
 
-fs::path find_checkpoint(const fs::path& source) {
-  for (const fs::path& checkpoints : {source / "checkpoints", source}) {
-    if (!fs::is_directory(checkpoints)) continue;
-    for (const int64_t step : checkpoint_steps(checkpoints)) {
-      fs::path folder = checkpoint_folder(checkpoints, step);
-      if (fs::exists(folder / kManifestName)) return folder;
-    }
-  }
-  return source;
-}
-
 // Gives the first rank each tensor that this site holds, whole, by name.
 void collect(const Sharded& model, const std::map<std::string, Shape>& shapes,
              const std::function<void(const std::string&, const at::Tensor&)>& take) {
   const Groups& groups = model.groups();
   std::multimap<std::string, const Slice*> owned;
   for (const Slice& slice : model.slices()) {
-    if (groups.copies.rank() == 0 && slice.piece.holders.first == groups.tensor.rank()) {
+    if (shapes.contains(slice.piece.name) && groups.copies.rank() == 0 &&
+        slice.piece.holders.first == groups.tensor.rank()) {
       owned.emplace(slice.piece.name, &slice);
     }
   }
@@ -101,67 +83,48 @@ void collect(const Sharded& model, const std::map<std::string, Shape>& shapes,
                     run.count * sizeof(float));
       });
     }
-    take(name, whole);
+    take(name, whole.view(all.shape));
   }
 }
 
 // False if the cloud was lost on the way.
-bool fetch(const Sites& sites, const std::map<std::string, Shape>& shapes,
-           const ModelFolderWriter& writer) {
+bool fetch(const Sites& sites, const std::map<std::string, Shape>& shapes, WeightSink& sink) {
   const Activity::Waiting waiting(*sites.ranks().meter()->activity);
   return std::ranges::all_of(shapes, [&](const auto& tensor) {
     const int64_t count = count_of(tensor.second);
     std::optional<std::string> bytes = sites.receive(Message::kWeights, count * sizeof(float));
-    if (bytes)
-      write_finite(writer, tensor.first, at::from_blob(bytes->data(), {count}, at::kFloat));
+    if (bytes) sink.take(tensor.first, at::from_blob(bytes->data(), tensor.second, at::kFloat));
     return bytes.has_value();
   });
 }
 
 }  // namespace
 
-void export_model(const Sharded& model, const std::map<std::string, Shape>& shapes,
-                  const std::map<std::string, std::string>& assets, const fs::path& folder,
-                  const Sites& sites) {
+void export_weights(const Sharded& model, const std::map<std::string, Shape>& shapes,
+                    const Sites& sites, WeightSink* sink) {
   Meter& meter = *sites.ranks().meter();
   meter.enter("export the model");
-  std::optional<ModelFolderWriter> writer;
-  if (sites.ranks().rank() == 0 && !sites.is_cloud()) writer.emplace(folder, shapes, "F32", assets);
   std::map<std::string, Shape> elsewhere = shapes;
   collect(model, shapes, [&](const std::string& name, const at::Tensor& whole) {
     elsewhere.erase(name);
-    if (writer) return write_finite(*writer, name, whole);
+    if (sink != nullptr) return sink->take(name, whole);
     sites.send(Message::kWeights,
                {static_cast<const char*>(whole.const_data_ptr()), whole.nbytes()});
   });
-  if (writer && fetch(sites, elsewhere, *writer)) writer->commit([&] { meter.activity->tick(); });
+  if (sink != nullptr && fetch(sites, elsewhere, *sink))
+    sink->commit([&] { meter.activity->tick(); });
   sites.barrier();
 }
 
-fs::path export_checkpoint(const fs::path& source, const fs::path& folder, at::ScalarType dtype) {
-  fs::path found = find_checkpoint(source);
-  Checkpoint checkpoint = Checkpoint::open(found);
-  if (fs::exists(folder / kManifestName)) {
-    throw InputError(
-        "--out {} is a checkpoint, which an export would damage; choose another folder",
-        folder.string());
+fs::path find_checkpoint(const fs::path& source) {
+  for (const fs::path& checkpoints : {source / "checkpoints", source}) {
+    if (!fs::is_directory(checkpoints)) continue;
+    for (const int64_t step : checkpoint_steps(checkpoints)) {
+      fs::path folder = checkpoint_folder(checkpoints, step);
+      if (fs::exists(folder / kManifestName)) return folder;
+    }
   }
-  if (checkpoint.manifest().settings.contains(kSiteSetting)) {
-    throw InputError(
-        "{} holds one site's part of an edge-cloud run; the whole model is written on "
-        "the edge when the run ends, so start both sites with --steps {}",
-        found.string(), checkpoint.manifest().progress.step);
-  }
-  const std::map<std::string, Shape> shapes = checkpoint.weight_shapes();
-  ModelFolderWriter writer(folder, shapes, dtype == at::kBFloat16 ? "BF16" : "F32",
-                           checkpoint.read_assets());
-  for (const auto& [name, shape] : shapes) {
-    const at::Tensor whole = at::empty({count_of(shape)}, at::kFloat);
-    checkpoint.read(name, Role::kWeight, Region::whole(shape), whole);
-    write_finite(writer, name, whole.to(dtype));
-  }
-  writer.commit();
-  return found;
+  return source;
 }
 
 }  // namespace farspan

@@ -7,17 +7,23 @@
 #include "comm/sites.h"
 #include "shard/sharded.h"
 
-// Hugging Face folders. One tensor at a time is whole, and non-finite weights are refused.
 namespace farspan {
 
-// Collective. The owners of the masters send them to the first rank, which writes them in fp32.
-// An edge fetches the other tensors from its cloud, where the same call sends them; both hear.
-void export_model(const Sharded& model, const std::map<std::string, Shape>& shapes,
-                  const std::map<std::string, std::string>& assets, const fs::path& folder,
-                  const Sites& sites);
+// Takes a model one whole fp32 tensor at a time, each valid only during its call.
+class WeightSink {
+ public:
+  virtual ~WeightSink() = default;
+  virtual void take(const std::string& name, const at::Tensor& whole) = 0;
+  virtual void commit(const std::function<void()>& on_progress) = 0;
+};
+
+// Collective; hears. The owners of the tensors in `shapes` send them to the first rank, which alone
+// has a `sink`. An edge fetches the others from its cloud, where the same call, with no sink, sends
+// them.
+void export_weights(const Sharded& model, const std::map<std::string, Shape>& shapes,
+                    const Sites& sites, WeightSink* sink);
 
 // `source` is a checkpoint, or a run's output folder, which stands for its newest.
-// Returns the checkpoint's folder.
-fs::path export_checkpoint(const fs::path& source, const fs::path& folder, at::ScalarType dtype);
+fs::path find_checkpoint(const fs::path& source);
 
 }  // namespace farspan

@@ -19,6 +19,7 @@ class Output {
   const fs::path& folder() const { return folder_; }
   fs::path metrics() const { return folder_ / "metrics.jsonl"; }
   fs::path model() const { return folder_ / "model"; }
+  fs::path adapter() const { return folder_ / "adapter"; }
   fs::path checkpoints() const { return folder_ / "checkpoints"; }
 
   bool is_keeper() const { return lock_.has_value(); }

@@ -39,9 +39,10 @@ struct Saver::Writer {
         throw Error("the {} of {} is not finite; the run has diverged, so try a lower --lr",
                     role_name(part.role), part.piece.name);
       }
-      entries.push_back({fmt::format("{}/{}", role_name(part.role), part.piece.name),
-                         "F32",
-                         {part.values.numel()}});
+      entries.push_back(
+          {fmt::format("{}/{}/{}", entries.size(), role_name(part.role), part.piece.name),
+           "F32",
+           {part.values.numel()}});
     }
     const std::string name = fmt::format("rank-{}.safetensors", group.rank());
     const std::string head = make_safetensors_header(entries);

@@ -38,7 +38,11 @@ double predict_bytes(const Job& job, const Decoder& decoder, bool exact) {
   for (const Unit& unit : units_of_rank(decoder.weights(), placement, job.layout, 0)) {
     for (const Parameter* parameter : unit.parameters) {
       const bool coded = parameter->is_matrix();
-      facts.gradient_bytes += bytes(coded ? options.grad_wire : "exact", parameter->room(), 4);
+      if (parameter->trainable()) {
+        facts.gradient_bytes += bytes(coded ? options.grad_wire : "exact", parameter->room(), 4);
+      } else if (job.layout.zero < 3) {
+        continue;
+      }
       facts.weight_bytes +=
           bytes(coded ? options.weight_wire : "exact", parameter->room(), compute_bytes);
     }
@@ -112,6 +116,13 @@ void show_summary(Console& console, const Job& job, Trainer& trainer) {
                                 ? fmt::format("; no weights given, so initialised from --seed {}",
                                               options.seed)
                                 : ""));
+  if (options.lora_rank > 0) {
+    int64_t learning = 0;
+    for (const auto& [name, shape] : tensor_shapes(job.model.config, job.tuning()))
+      learning += count_of(shape);
+    line("LoRA", fmt::format("{} parameters learn: rank {}, alpha {}, on {}", show_count(learning),
+                             options.lora_rank, options.lora_alpha, options.lora_targets));
+  }
   const int64_t slots = job.is_pipelined()
                             ? (options.batch + options.micro_batch - 1) / options.micro_batch
                             : std::ssize(job.layout.slots(options.batch, options.micro_batch, 0));

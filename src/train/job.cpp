@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include <fmt/ranges.h>
+#include <sstream>
 #include "base/error.h"
 #include "base/hash.h"
+#include "base/text.h"
 #include "plan/partition.h"
 #include "store/output.h"
 
@@ -49,6 +52,27 @@ int64_t usual_micro_batch(const Options& options, const Layout& layout) {
   return std::max<int64_t>(1, std::min(rows, to_fill));
 }
 
+void choose_adapters(Options& options, const ModelConfig& config) {
+  if (options.lora_rank == 0) {
+    if (options.lora_alpha == 0 && options.lora_targets.empty() && !options.adapter_only) return;
+    throw InputError("--lora-alpha, --lora-targets and --adapter-only need --lora-rank");
+  }
+  if (options.lora_alpha == 0) options.lora_alpha = 2.0 * options.lora_rank;
+  if (options.lora_targets.empty()) {
+    options.lora_targets = fmt::to_string(fmt::join(adaptable_modules(config), ","));
+  }
+}
+
+// Rotary positions go on, if poorly; a table of positions just ends.
+void check_positions(Job& job) {
+  const ModelConfig& config = job.model.config;
+  if (job.options.seq_len <= config.positions) return;
+  const std::string text = fmt::format("--seq-len {} is more than the model's {} positions",
+                                       job.options.seq_len, config.positions);
+  if (!config.names.positions.empty()) throw InputError("{}; lower it", text);
+  job.warnings.push_back(text);
+}
+
 void check_site_options(const Options& options, bool cloud) {
   const bool has_peer = cloud || !options.cloud.empty();
   if (has_peer && options.key.empty()) {
@@ -60,6 +84,26 @@ void check_site_options(const Options& options, bool cloud) {
 }
 
 }  // namespace
+
+std::string model_identity(const ModelSource& model) {
+  return "content " + to_hex(model.fingerprint());
+}
+
+Tuning Job::tuning() const {
+  Tuning tuning{!trains, options.lora_rank, options.lora_alpha};
+  const std::vector<std::string> modules = adaptable_modules(model.config);
+  std::istringstream names(options.lora_targets);
+  for (std::string name; std::getline(names, name, ',');) {
+    const Tuning one{.rank = 1, .targets = {name}};
+    if (std::ranges::none_of(modules,
+                             [&](const std::string& module) { return one.adapts(module); })) {
+      throw InputError("--lora-targets names '{}', which ends no name of this model's linears: {}",
+                       name, show_list(modules, "and"));
+    }
+    tuning.targets.push_back(name);
+  }
+  return tuning;
+}
 
 Placement Job::placement() const {
   const ModelConfig& config = model.config;
@@ -81,7 +125,7 @@ int64_t Job::last_step() const {
 
 std::map<std::string, std::string> Job::identity(Scope scope) const {
   std::map<std::string, std::string> settings = settings_of(options, scope);
-  settings["--model"] = "content " + to_hex(model.fingerprint());
+  settings["--model"] = model_identity(model);
   if (data) settings["--data"] = "content " + to_hex(data->fingerprint());
   if (is_cloud() || !options.cloud.empty()) settings[kSiteSetting] = data ? "edge" : "cloud";
   if (scope < Scope::kMathematics) {
@@ -93,12 +137,12 @@ std::map<std::string, std::string> Job::identity(Scope scope) const {
 }
 
 Layout check_options(const Options& options, int ranks, bool cloud) {
-  for (const auto& [flag, missing] : {std::pair{"--model", options.model.empty()},
-                                      {"--data", !cloud && options.data.empty()},
-                                      {"--listen", cloud && options.listen.empty()},
-                                      {"--out", options.out.empty()}}) {
-    if (missing)
-      throw InputError("{} is required; see farspan {} --help", flag, cloud ? "cloud" : "train");
+  for (const auto& [flag, missing] :
+       {std::pair{"--model", options.model.empty()},
+        {"--data", !cloud && options.data.empty()},
+        {"--listen", cloud && options.listen.empty()},
+        {"--out", options.command != "eval" && options.out.empty()}}) {
+    if (missing) throw InputError("{} is required; see farspan {} --help", flag, options.command);
   }
   check_site_options(options, cloud);
   if (options.steps > 0 && options.epochs > 0) {
@@ -124,7 +168,11 @@ Job make_job(Options options, const Layout& layout, ModelSource model, DataSourc
   if (options.seq_len == 0) options.seq_len = std::min(kUsualSequenceLength, positions);
   if (options.micro_batch == 0) options.micro_batch = usual_micro_batch(options, layout);
   if (!options.cloud.empty() && options.edge_layers.empty()) options.edge_layers = {1, 1};
+  choose_adapters(options, model.config);
   Job job = start_job(std::move(options), layout, std::move(model));
+  job.trains = job.options.command != "eval";
+  job.tuning();
+  check_positions(job);
   job.link_wire = job.options.activation_wire;
   job.evaluates = !job.options.eval_data.empty();
 
@@ -139,10 +187,6 @@ Job make_job(Options options, const Layout& layout, ModelSource model, DataSourc
   job.data = read(job.options.data);
   if (job.evaluates) job.held_out = read(job.options.eval_data);
 
-  if (job.options.seq_len > positions) {
-    job.warnings.push_back(fmt::format("--seq-len {} is more than the model's {} positions",
-                                       job.options.seq_len, positions));
-  }
   job.placement();
   return job;
 }

@@ -7,6 +7,7 @@
 #include "base/options.h"
 #include "data/dataset.h"
 #include "model/source.h"
+#include "model/tuning.h"
 #include "pipeline/wiring.h"
 #include "plan/layout.h"
 
@@ -28,10 +29,13 @@ struct Job {
   };
   Peer peer;
   std::string link_wire = "exact";
-  bool evaluates = false;
+  bool evaluates = false;  // between steps
+  bool trains = true;      // otherwise the data is only evaluated
 
   bool is_cloud() const { return !data.has_value(); }
   bool is_pipelined() const { return layout.pp > 1 || is_cloud() || !options.cloud.empty(); }
+  // Throws InputError if --lora-targets names no linear of the model.
+  Tuning tuning() const;
   // Throws InputError if the layers cannot be shared out as the options say.
   Placement placement() const;
 
@@ -41,6 +45,9 @@ struct Job {
   // What ranks (Scope::kJob) or a resumed run (Scope::kMathematics) must agree on, by name.
   std::map<std::string, std::string> identity(Scope scope) const;
 };
+
+// The value of --model in an identity.
+std::string model_identity(const ModelSource& model);
 
 // Throws InputError for options that contradict each other or the number of ranks.
 Layout check_options(const Options& options, int ranks, bool cloud = false);

@@ -12,10 +12,30 @@ namespace {
 constexpr std::string_view kLineStart = "{\"step\": ";
 
 std::string json_number(double value) {
-  return std::isfinite(value) ? fmt::format("{:.9g}", value) : "null";
+  if (!std::isfinite(value)) return "null";
+  const bool whole = value == std::floor(value) && std::abs(value) < 0x1p53;
+  return whole ? fmt::format("{:.0f}", value) : fmt::format("{:.9g}", value);
 }
 
 }  // namespace
+
+MetricFields fields_of(const StepMetrics& metrics) {
+  MetricFields fields{{"loss", metrics.loss},
+                      {"grad_norm", metrics.grad_norm},
+                      {"lr", metrics.lr},
+                      {"tokens", metrics.tokens},
+                      {"input_tokens", metrics.input_tokens},
+                      {"seconds", metrics.seconds},
+                      {"wait_seconds", metrics.wait_seconds},
+                      {"sent_bytes", metrics.sent_bytes},
+                      {"peak_bytes", metrics.peak_bytes},
+                      {"state_bytes", metrics.state_bytes},
+                      {"activation_bytes", metrics.activation_bytes}};
+  if (metrics.in_flight) fields.emplace_back("in_flight", *metrics.in_flight);
+  fields.insert(fields.end(), metrics.wires.begin(), metrics.wires.end());
+  if (metrics.eval_loss) fields.emplace_back("eval_loss", *metrics.eval_loss);
+  return fields;
+}
 
 MetricsFile::MetricsFile(const fs::path& path, int64_t step) : file_(File::update(path)) {
   std::ifstream lines(path);
@@ -32,24 +52,10 @@ MetricsFile::MetricsFile(const fs::path& path, int64_t step) : file_(File::updat
 
 void MetricsFile::append(const StepMetrics& metrics) {
   std::string line = fmt::format("{}{}", kLineStart, metrics.step);
-  const auto add = [&](std::string_view name, const auto& value) {
-    line += fmt::format(", \"{}\": {}", name, value);
-  };
-  add("loss", json_number(metrics.loss));
-  add("grad_norm", json_number(metrics.grad_norm));
-  add("lr", json_number(metrics.lr));
-  add("tokens", metrics.tokens);
-  add("input_tokens", metrics.input_tokens);
-  add("seconds", json_number(metrics.seconds));
-  add("wait_seconds", json_number(metrics.wait_seconds));
-  add("sent_bytes", metrics.sent_bytes);
-  add("peak_bytes", metrics.peak_bytes);
-  add("state_bytes", metrics.state_bytes);
-  add("activation_bytes", metrics.activation_bytes);
-  if (metrics.in_flight) add("in_flight", *metrics.in_flight);
-  for (const auto& [name, error] : metrics.wire_errors) add(name, json_number(error));
-  if (metrics.eval_loss) add("eval_loss", json_number(*metrics.eval_loss));
-  if (metrics.skipped) add("skipped", true);
+  for (const auto& [name, value] : fields_of(metrics)) {
+    line += fmt::format(", \"{}\": {}", name, json_number(value));
+  }
+  if (metrics.skipped) line += ", \"skipped\": true";
   line += "}\n";
   file_.write_at(end_, line.data(), line.size());
   end_ += std::ssize(line);

@@ -5,6 +5,8 @@
 #include <optional>
 #include <string>
 
+#include <functional>
+#include <vector>
 #include "base/file.h"
 
 namespace farspan {
@@ -31,8 +33,14 @@ struct StepMetrics {
 
   std::optional<int64_t> in_flight;  // in a pipeline
 
-  std::map<std::string, double> wire_errors;  // by field, for each narrow wire that carried values
+  std::map<std::string, double> wires;  // by field: bytes and errors of those that carried values
 };
+
+// The numbers of a line but the step, by name, in order.
+using MetricFields = std::vector<std::pair<std::string, double>>;
+MetricFields fields_of(const StepMetrics& metrics);
+
+using Board = std::function<void(int64_t step, const MetricFields&)>;
 
 class MetricsFile {
  public:

@@ -7,11 +7,11 @@
 #include "comm/collectives.h"
 #include "data/cursor.h"
 #include "plan/rate.h"
-#include "store/export.h"
 
 #include "store/saver.h"
 #include "train/agreement.h"
 #include "train/display.h"
+#include "train/result.h"
 #include "train/start.h"
 #include "train/trainer.h"
 
@@ -45,7 +45,7 @@ class Run {
     // One site may have a step that the other lacks, so each keeps the one before it too.
     Saver saver(output_, groups_, writers(),
                 {std::max<int64_t>(options_.keep_checkpoints, sites_.has_peer() ? 2 : 1),
-                 job_.identity(Scope::kMathematics), job_.model.assets});
+                 job_.identity(Scope::kMathematics), checkpoint_assets(job_)});
     Ending ending;
     try {
       ending = take_steps(saver);
@@ -59,10 +59,7 @@ class Run {
                                                   : "The other site was told to stop."));
       return ending;
     }
-    export_model(trainer_.model(), tensor_shapes(job_.model.config), job_.model.assets,
-                 output_.model(), sites_);
-    console_.say(sites_.is_cloud() ? "The edge has the whole model."
-                                   : fmt::format("The model is in {}", output_.model().string()));
+    console_.say(write_result(job_, trainer_.model(), output_, sites_));
     return ending;
   }
 
@@ -83,8 +80,10 @@ class Run {
       Options record = options_;
       record.decay_steps = progress_.decay_steps;
       record.force_resume = false;
-      replace_file(output_.folder() / "options.toml", show_options(record, job_.is_cloud()));
+      replace_file(output_.folder() / "options.toml", show_options(record));
       metrics_.emplace(output_.metrics(), progress_.step);
+      if (context_.open_board)
+        board_ = context_.open_board(output_.folder() / "tensorboard", progress_.step + 1);
     }
   }
 
@@ -130,6 +129,7 @@ class Run {
         outcome.metrics.eval_loss = trainer_.evaluate(job_.held_out);
       }
       if (metrics_) metrics_->append(outcome.metrics);
+      if (board_) board_(step, fields_of(outcome.metrics));
       display.show(outcome.metrics);
       judge(outcome, saver, step == last);
 
@@ -178,14 +178,31 @@ class Run {
   Trainer trainer_;
   Progress progress_;
   std::optional<MetricsFile> metrics_;
+  Board board_;
   int64_t non_finite_steps_ = 0;  // in a row
 };
+
+void run_evaluation(const Job& job, const RunContext& context, Console& console) {
+  const Group& ranks = context.sites.ranks();
+  Trainer trainer(job, Groups::make(job.layout, ranks, context.make_group), context.sites);
+  ranks.meter()->enter("load the model");
+  job.model.fill(trainer.model().slices(), job.options.seed, *ranks.meter()->activity);
+  for (const std::string& warning : job.warnings) console.warn(warning);
+  const std::optional<double> loss = trainer.evaluate(job.data, [&](int64_t rows) {
+    console.status(fmt::format("Evaluating: {} of {} rows", rows, job.data->size()));
+  });
+  console.say(loss ? fmt::format("loss {:.6f}  perplexity {:.4f}  rows {}", *loss, std::exp(*loss),
+                                 job.data->size())
+                   : "The edge has its result.");
+}
 
 }  // namespace
 
 Ending run_training(const Job& job, const RunContext& context, Console& console) {
   check_ranks_agree(job, context.sites.ranks());
-  return Run(job, context, console).train();
+  if (job.trains) return Run(job, context, console).train();
+  run_evaluation(job, context, console);
+  return {true, 0};
 }
 
 }  // namespace farspan

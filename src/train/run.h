@@ -5,6 +5,7 @@
 #include "base/console.h"
 #include "comm/sites.h"
 #include "train/job.h"
+#include "train/metrics.h"
 
 namespace farspan {
 
@@ -14,6 +15,8 @@ struct RunContext {
   // Called once before the first step. From then on, what it returns gives the number of a signal
   // that has told this rank to stop, or 0.
   std::function<std::function<int()>()> listen_for_stop;
+  // If set, gives where else the metrics go from a step on, or nothing.
+  std::function<Board(const fs::path& folder, int64_t first_step)> open_board;
 };
 
 struct Ending {
@@ -22,7 +25,7 @@ struct Ending {
 };
 
 // Collective; hears. Trains from the newest checkpoint, or from the start, to the last step, and
-// writes the model.
+// writes the model. A job that does not train is evaluated instead.
 Ending run_training(const Job& job, const RunContext& context, Console& console);
 
 }  // namespace farspan

@@ -25,7 +25,7 @@ class Starter {
       check_pairing(resumed.has_value());
       resumed = go_back_to_shared_step(resumed);
     }
-    if (!resumed) start_afresh();
+    load_model(/*afresh=*/!resumed);
 
     Progress progress = resumed.value_or(Progress{.decay_steps = job_.last_step()});
     if (progress.step > job_.last_step()) {
@@ -101,18 +101,26 @@ class Starter {
     }
   }
 
-  void start_afresh() const {
+  // Checkpoints do not hold frozen weights.
+  void load_model(bool afresh) const {
     const Group& ranks = sites_.ranks();
     ranks.meter()->enter("load the model");
     const std::optional<std::string> failure = attempt_together(ranks, [&] {
-      if (output_.is_keeper() && fs::exists(output_.model()) && !fs::is_empty(output_.model())) {
+      for (const fs::path& result : {output_.model(), output_.adapter()}) {
+        if (!afresh || !output_.is_keeper() || !fs::exists(result) || fs::is_empty(result))
+          continue;
         throw InputError(
             "{} exists, and there is no checkpoint to go on from; move it away, or "
             "choose another --out",
-            output_.model().string());
+            result.string());
       }
-      for (const StatePart& part : trainer_.optimizer().state()) part.values.zero_();
-      job_.model.fill(trainer_.model().slices(), job_.options.seed, *ranks.meter()->activity);
+      std::vector<Slice> slices = trainer_.model().slices();
+      if (afresh) {
+        for (const StatePart& part : trainer_.optimizer().state()) part.values.zero_();
+      } else {
+        std::erase_if(slices, [](const Slice& slice) { return slice.gradient.defined(); });
+      }
+      job_.model.fill(slices, job_.options.seed, *ranks.meter()->activity);
     });
     if (failure) throw InputError("{}", *failure);
   }

@@ -26,13 +26,14 @@ Terms terms_of(const Job& job) {
   if (job.is_cloud()) return terms;
   terms["wire"] = job.link_wire;
   terms["evaluates"] = job.evaluates ? "1" : "0";
+  terms["trains"] = job.trains ? "1" : "0";
   Options options = job.options;
   options.steps = job.last_step();
   for (const Option& option : option_table()) {
     std::string value = option.show(options);
     std::erase_if(value,
                   [](char c) { return std::string_view("\"[] ").find(c) != std::string::npos; });
-    if (option.takers == Takers::kTold && !value.empty()) terms[option.name] = value;
+    if (option.is_for("told") && !value.empty()) terms[option.name] = value;
   }
   return terms;
 }
@@ -67,8 +68,9 @@ int take_number(Terms& terms, const std::string& name, int least, int most) {
 void take_orders(Terms& terms, Job& job) {
   job.link_wire = wire_name(parse_wire(take_text(terms, "wire")));
   job.evaluates = take_number(terms, "evaluates", 0, 1) == 1;
+  job.trains = take_number(terms, "trains", 0, 1) == 1;
   for (const Option& option : option_table()) {
-    if (option.takers != Takers::kTold || !terms.contains(option.name)) continue;
+    if (!option.is_for("told") || !terms.contains(option.name)) continue;
     option.set(job.options, {take_text(terms, option.name)},
                fmt::format("the edge's --{}", option.name));
   }
@@ -109,6 +111,7 @@ Job agree_terms(Job job, const Sites& sites) {
         "once; lower one of them",
         job.options.micro_batch, job.options.seq_len, kMostMicroBatchTokens);
   }
+  job.tuning();
   job.placement();
   return job;
 }

@@ -20,8 +20,7 @@ namespace {
 
 using Rule = Statistic::Rule;
 
-constexpr std::array kErrorFields = {"grad_wire_error", "weight_wire_error",
-                                     "activation_wire_error"};
+constexpr std::array kWireFields = {"grad_wire", "weight_wire", "activation_wire"};
 
 // A step's statistics, in the order of docs/protocol.md. The depth tuner's notes follow.
 enum Entry : uint8_t {
@@ -35,12 +34,12 @@ enum Entry : uint8_t {
   kPeak,
   kState,
   kKept,
-  kErrors,  // a pair of error and signal for each wire
-  kNotes = kErrors + 2 * kErrorFields.size(),
+  kWires,  // error, signal and bytes for each
+  kNotes = kWires + 3 * kWireFields.size(),
 };
 
 Coding coding_of(const std::string& wire) {
-  return {parse_wire(wire), std::make_shared<ErrorTally>()};
+  return {parse_wire(wire), std::make_shared<Tally>()};
 }
 
 int64_t from_megabytes(double megabytes) {
@@ -55,9 +54,11 @@ void add_costs(StepMetrics& metrics, const Statistics& job) {
   metrics.peak_bytes = std::llround(at(kPeak));
   metrics.state_bytes = std::llround(at(kState));
   metrics.activation_bytes = std::llround(at(kKept));
-  for (size_t i = 0; i < kErrorFields.size(); ++i) {
-    const double signal = at(kErrors + 2 * i + 1);
-    if (signal > 0) metrics.wire_errors[kErrorFields[i]] = std::sqrt(at(kErrors + 2 * i) / signal);
+  for (size_t i = 0; i < kWireFields.size(); ++i) {
+    const std::string name = kWireFields[i];
+    const size_t first = kWires + 3 * i;
+    if (at(first + 1) > 0) metrics.wires[name + "_error"] = std::sqrt(at(first) / at(first + 1));
+    if (at(first + 2) > 0) metrics.wires[name + "_bytes"] = at(first + 2);
   }
 }
 
@@ -74,7 +75,7 @@ Trainer::Trainer(const Job& job, const Groups& groups, Sites sites)
       tensor_(groups.tensor, {.activations = codings_[kActivations],
                               .overlap = !job.options.no_overlap,
                               .keep_inputs = job.options.keep_inputs || job.options.recompute}),
-      decoder_(job.model.config, tensor_),
+      decoder_(job.model.config, job.tuning(), tensor_),
       model_(units_of_rank(decoder_.weights(), job.placement(), job.layout, groups.job.rank()),
              {.zero = job.layout.zero,
               .gradients = codings_[kGradients],
@@ -132,7 +133,7 @@ Agenda Trainer::announce(Agenda::Kind kind, int64_t step, const Batch& batch) {
 Statistics Trainer::take_costs() {
   Meter& meter = *model_.groups().job.meter();
   const Bucket::Footprint lasting = model_.footprint();
-  Statistics statistics(kErrors, {Rule::kMax});
+  Statistics statistics(kWires, {Rule::kMax});
   statistics[kWait].value = meter.wait_nanoseconds.exchange(0) * 1e-9;
   statistics[kSent].value = meter.sent_bytes.exchange(0);
   statistics[kSaved].value = meter.saved_bytes.exchange(0);
@@ -140,7 +141,9 @@ Statistics Trainer::take_costs() {
   statistics[kState].value = lasting.weights + lasting.gradients + optimizer_.moment_bytes();
   for (const Coding& coding : codings_) {
     const SquaredError sums = coding.tally->take();
-    statistics.insert(statistics.end(), {{Rule::kSum, sums.error}, {Rule::kSum, sums.signal}});
+    statistics.insert(statistics.end(), {{Rule::kSum, sums.error},
+                                         {Rule::kSum, sums.signal},
+                                         {Rule::kMax, coding.tally->sent_bytes.exchange(0)}});
   }
   for (const auto& note : executor_.tuner().take_notes()) statistics.push_back({Rule::kMax, note});
   return statistics;
@@ -223,7 +226,8 @@ StepOutcome Trainer::step(const StepOrder& order) {
   return outcome;
 }
 
-std::optional<double> Trainer::evaluate(const std::optional<Dataset>& data) {
+std::optional<double> Trainer::evaluate(const std::optional<Dataset>& data,
+                                        const std::function<void(int64_t)>& on_progress) {
   const Groups& groups = model_.groups();
   double loss = 0;
   int64_t supervised = 0;
@@ -234,6 +238,7 @@ std::optional<double> Trainer::evaluate(const std::optional<Dataset>& data) {
       std::vector<int64_t> rows(std::min(evaluation_rows(), data->size() - first));
       std::iota(rows.begin(), rows.end(), first);
       batch = Batch(job_, replica_, *data, rows);
+      if (on_progress) on_progress(first);
       if (first + std::ssize(rows) == data->size()) kind = Agenda::Kind::kLastEvaluation;
     }
     const Agenda agenda = announce(kind, groups.job.meter()->step, batch);

@@ -46,7 +46,8 @@ class Trainer {
   StepOutcome step(const StepOrder& order);
   // Collective; hears. The mean loss of the supervised tokens; a cloud has no data and gets no
   // loss. Training goes on as if it had not run.
-  std::optional<double> evaluate(const std::optional<Dataset>& data);
+  std::optional<double> evaluate(const std::optional<Dataset>& data,
+                                 const std::function<void(int64_t rows)>& on_progress = {});
 
   // The next step's metrics leave out what has been sent and waited for until now.
   void forget_costs();

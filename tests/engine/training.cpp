@@ -18,8 +18,9 @@ namespace {
 // large enough for every tensor's gradient to matter. In JSON the last of two equal keys counts.
 std::string small_config(const std::string& changes) {
   return R"({"vocab_size": 257, "hidden_size": 16, "intermediate_size": 23, "num_hidden_layers": 2,
-             "num_attention_heads": 12, "head_dim": 4, "initializer_range": 0.2, )" +
-         changes + R"( "model_type": "llama"})";
+             "num_attention_heads": 12, "head_dim": 4, "initializer_range": 0.2,
+             "model_type": "llama", )" +
+         changes + R"( "use_cache": true})";
 }
 
 // Rows of one shape are equal. The last label of each is the last id of the vocabulary.
@@ -60,7 +61,7 @@ std::vector<StepOutcome> take_steps(const Recipe& recipe, const Job& job, Traine
   for (int64_t step = 1, update = 1; step <= job.last_step(); ++step) {
     for (const Poison& poison : recipe.poisons) {
       if (poison.step != step || poison.rank != rank) continue;
-      trainer.decoder().weights().blocks[1].down.weight->gradient()[0][0].fill_(poison.value);
+      trainer.decoder().weights().blocks[1].mlp_out.weight->gradient()[0][0].fill_(poison.value);
     }
     StepOutcome& outcome = outcomes.emplace_back(
         trainer.step({step, update, job.options.lr, order.take(cursor, job.options.batch)}));

@@ -34,11 +34,11 @@ std::string figure_of(const std::string& page, const std::string& title) {
 
 constexpr std::string_view kTwoSteps =
     R"({"step": 1, "loss": 4, "grad_norm": 2, "lr": 0.001, "input_tokens": 1000, "seconds": 1, )"
-    R"("wait_seconds": 0.25, "sent_bytes": 10e6, "grad_bytes": 6e6, "weight_bytes": 3e6, )"
+    R"("wait_seconds": 0.25, "sent_bytes": 10e6, "grad_wire_bytes": 6e6, "weight_wire_bytes": 3e6, )"
     R"("peak_bytes": 1e9, "state_bytes": 5e8})"
     "\n"
     R"({"step": 2, "loss": 2, "grad_norm": 1, "lr": 0.001, "input_tokens": 1000, "seconds": 3, )"
-    R"("wait_seconds": 0.75, "sent_bytes": 10e6, "grad_bytes": 6e6, "weight_bytes": 3e6, )"
+    R"("wait_seconds": 0.75, "sent_bytes": 10e6, "grad_wire_bytes": 6e6, "weight_wire_bytes": 3e6, )"
     R"("peak_bytes": 2e9, "state_bytes": 5e8, "eval_loss": 3})"
     "\n";
 
@@ -86,8 +86,8 @@ TEST_F(ReportTest, SaysThatARunDivergedOrIsUnfinished) {
 }
 
 TEST_F(ReportTest, KeepsPartsThatExceedTheirTotalInsideTheBar) {
-  const std::string page = make_report(
-      {make_run("a", R"({"step": 1, "sent_bytes": 100, "grad_bytes": 90, "weight_bytes": 30})")});
+  const std::string page = make_report({make_run(
+      "a", R"({"step": 1, "sent_bytes": 100, "grad_wire_bytes": 90, "weight_wire_bytes": 30})")});
   EXPECT_THAT(figure_of(page, "Where a step's bytes"),
               AllOf(HasSubstr("width:75.00%"), HasSubstr("width:25.00%"), Not(HasSubstr("other"))));
 }
@@ -112,7 +112,7 @@ TEST_F(ReportTest, DrawsOnlyFiniteNumbers) {
         metrics += fmt::format(
             R"({{"step": {0}, "loss": {1}, "eval_loss": -{1}, "grad_norm": {1}, "lr": {1}, )"
             R"("input_tokens": {2}, "seconds": {1}, "wait_seconds": {2}, "sent_bytes": {1}, )"
-            R"("grad_bytes": {2}, "weight_bytes": {2}, "peak_bytes": {1}, "state_bytes": {2}}})"
+            R"("grad_wire_bytes": {2}, "weight_wire_bytes": {2}, "peak_bytes": {1}, "state_bytes": {2}}})"
             "\n",
             ++step, value, first);
       }

@@ -1,0 +1,209 @@
+#include "train/result.h"
+
+#include <ATen/ATen.h>
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "format/model_folder.h"
+#include "store/checkpoint.h"
+#include "store/export.h"
+
+namespace farspan {
+namespace {
+
+using Assets = std::map<std::string, std::string>;
+using OnProgress = std::function<void()>;
+
+constexpr const char* kPeftPrefix = "base_model.model.";
+
+void write_finite(const ModelFolderWriter& writer, const std::string& name, const at::Tensor& whole,
+                  at::ScalarType dtype) {
+  const at::Tensor values = whole.to(dtype).contiguous();
+  if (!all_finite(values)) throw Error("{} is not finite, so no model was written", name);
+  writer.write(name, values.const_data_ptr());
+}
+
+const char* dtype_name(at::ScalarType dtype) {
+  return dtype == at::kBFloat16 ? "BF16" : "F32";
+}
+
+class ModelSink final : public WeightSink {
+ public:
+  ModelSink(const fs::path& folder, const ModelConfig& config, const Assets& assets,
+            at::ScalarType dtype)
+      : names_(config.names),
+        dtype_(dtype),
+        writer_(folder, stored_shapes(config), dtype_name(dtype), assets) {}
+
+  void take(const std::string& name, const at::Tensor& whole) override {
+    write_finite(writer_, name, names_.is_transposed(name, whole.dim()) ? whole.t() : whole,
+                 dtype_);
+  }
+  void commit(const OnProgress& on_progress) override { writer_.commit(on_progress); }
+
+ private:
+  ModuleNames names_;
+  at::ScalarType dtype_;
+  ModelFolderWriter writer_;
+};
+
+// Adapters are small, so all are held until they are written, merged, or both.
+class AdapterSink final : public WeightSink {
+ public:
+  struct Orders {
+    std::string config;  // adapter_config.json
+    at::ScalarType dtype = at::kFloat;
+    fs::path adapter_folder;  // or empty
+    fs::path model_folder;    // or empty
+    const ModelSource* base = nullptr;
+    uint64_t seed = 0;  // of a base with no weights
+  };
+
+  explicit AdapterSink(Orders orders) : orders_(std::move(orders)) {}
+
+  void take(const std::string& name, const at::Tensor& whole) override {
+    factors_[name] = whole.clone();
+  }
+
+  void commit(const OnProgress& on_progress) override {
+    if (!orders_.adapter_folder.empty()) write_adapter(on_progress);
+    if (!orders_.model_folder.empty()) write_merged(on_progress);
+  }
+
+ private:
+  void write_adapter(const OnProgress& on_progress) const {
+    std::map<std::string, Shape> shapes;
+    for (const auto& [name, values] : factors_) shapes[kPeftPrefix + name] = values.sizes().vec();
+    ModelFolderWriter writer(orders_.adapter_folder, shapes, dtype_name(orders_.dtype),
+                             {{kAdapterConfigName, orders_.config}});
+    for (const auto& [name, values] : factors_)
+      write_finite(writer, kPeftPrefix + name, values, orders_.dtype);
+    writer.commit(on_progress);
+  }
+
+  void write_merged(const OnProgress& on_progress) const {
+    const auto config = nlohmann::json::parse(orders_.config);
+    const double scale = config.at("lora_alpha").get<double>() / config.at("r").get<double>();
+    const ModelSource& base = *orders_.base;
+    ModelSink sink(orders_.model_folder, base.config, base.assets, orders_.dtype);
+    for (const auto& [name, shape] : tensor_shapes(base.config)) {
+      const at::Tensor whole = at::empty(shape, at::kFloat);
+      base.read(name, Region::whole(shape), orders_.seed, whole.flatten());
+      const std::string module = name.substr(0, name.rfind('.'));
+      if (shape.size() == 2 && factors_.contains(module + kAdapterUp)) {
+        whole.addmm_(factors_.at(module + kAdapterUp), factors_.at(module + kAdapterDown), 1,
+                     scale);
+      }
+      sink.take(name, whole);
+      on_progress();
+    }
+    sink.commit(on_progress);
+  }
+
+  Orders orders_;
+  std::map<std::string, at::Tensor> factors_;
+};
+
+std::string adapter_config(const Job& job) {
+  const Tuning tuning = job.tuning();
+  const std::string& model = job.options.model;
+  const nlohmann::ordered_json config = {
+      {"peft_type", "LORA"},
+      {"task_type", "CAUSAL_LM"},
+      {"base_model_name_or_path", fs::is_directory(model) ? fs::absolute(model).string() : model},
+      {"r", tuning.rank},
+      {"lora_alpha", tuning.alpha},
+      {"lora_dropout", 0.0},
+      {"target_modules", tuning.targets},
+      {"fan_in_fan_out", job.model.config.names.transposed},
+      {"bias", "none"}};
+  return config.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
+}
+
+void check_export(const Checkpoint& checkpoint, const fs::path& source, const fs::path& folder) {
+  if (fs::exists(folder / kManifestName)) {
+    throw InputError(
+        "--out {} is a checkpoint, which an export would damage; choose another folder",
+        folder.string());
+  }
+  if (checkpoint.manifest().settings.contains(kSiteSetting)) {
+    throw InputError(
+        "{} holds one site's part of an edge-cloud run; the whole model is written on "
+        "the edge when the run ends, so start both sites with --steps {}",
+        source.string(), checkpoint.manifest().progress.step);
+  }
+}
+
+std::unique_ptr<WeightSink> sink_for(const Checkpoint& checkpoint, const fs::path& folder,
+                                     at::ScalarType dtype, const ModelSource* base) {
+  Assets assets = checkpoint.read_assets();
+  std::map<std::string, std::string> settings = checkpoint.manifest().settings;
+  if (!assets.contains(kAdapterConfigName)) {
+    if (base != nullptr)
+      throw InputError("--model is for merging adapters, and this run had no --lora-rank");
+    const ModelConfig config =
+        ModelConfig::parse(assets["config.json"], "the checkpoint's config.json");
+    if (tensor_shapes(config) != checkpoint.weight_shapes()) {
+      throw InputError("the checkpoint's tensors are not those that its config.json describes");
+    }
+    return std::make_unique<ModelSink>(folder, config, assets, dtype);
+  }
+  AdapterSink::Orders orders{assets[kAdapterConfigName], dtype};
+  if (base != nullptr && settings["--model"] != model_identity(*base)) {
+    throw InputError("--model is not the one that this run adapted; give the run's own --model");
+  }
+  (base != nullptr ? orders.model_folder : orders.adapter_folder) = folder;
+  orders.base = base;
+  orders.seed = std::strtoull(settings["--seed"].c_str(), nullptr, 10);
+  return std::make_unique<AdapterSink>(orders);
+}
+
+}  // namespace
+
+Assets checkpoint_assets(const Job& job) {
+  Assets assets = job.model.assets;
+  if (job.options.lora_rank > 0) assets[kAdapterConfigName] = adapter_config(job);
+  return assets;
+}
+
+std::string write_result(const Job& job, const Sharded& model, const Output& output,
+                         const Sites& sites) {
+  const bool adapts = job.options.lora_rank > 0;
+  const bool whole = !job.options.adapter_only;
+  std::unique_ptr<WeightSink> sink;
+  if (sites.ranks().rank() == 0 && !sites.is_cloud()) {
+    if (adapts) {
+      sink = std::make_unique<AdapterSink>(AdapterSink::Orders{
+          adapter_config(job), at::kFloat, output.adapter(), whole ? output.model() : fs::path(),
+          &job.model, static_cast<uint64_t>(job.options.seed)});
+    } else {
+      sink = std::make_unique<ModelSink>(output.model(), job.model.config, job.model.assets,
+                                         at::kFloat);
+    }
+  }
+  export_weights(model, tensor_shapes(job.model.config, job.tuning()), sites, sink.get());
+  if (sites.is_cloud()) return "The edge has the whole model.";
+  if (!whole) return fmt::format("The adapter is in {}", output.adapter().string());
+  return fmt::format("The model is in {}{}", output.model().string(),
+                     adapts ? ", and the adapter alone in " + output.adapter().string() : "");
+}
+
+std::string export_checkpoint(const fs::path& source, const fs::path& folder, at::ScalarType dtype,
+                              const ModelSource* base) {
+  const fs::path found = find_checkpoint(source);
+  Checkpoint checkpoint = Checkpoint::open(found);
+  check_export(checkpoint, found, folder);
+  const std::unique_ptr<WeightSink> sink = sink_for(checkpoint, folder, dtype, base);
+  for (const auto& [name, shape] : checkpoint.weight_shapes()) {
+    const at::Tensor whole = at::empty(shape, at::kFloat);
+    checkpoint.read(name, Role::kWeight, Region::whole(shape), whole.flatten());
+    sink->take(name, whole);
+  }
+  sink->commit([] {});
+  const bool adapter = base == nullptr && dynamic_cast<AdapterSink*>(sink.get()) != nullptr;
+  return fmt::format("The {} of {} is in {}", adapter ? "adapter" : "model", found.string(),
+                     folder.string());
+}
+
+}  // namespace farspan
