@@ -27,6 +27,37 @@ auto in_python(const Call& call) {
   }
 }
 
+// Makes `function` call a Python function. It is called, copied and destroyed without the GIL.
+template <typename Result, typename... Arguments>
+void adapt(std::function<Result(Arguments...)>& function, const py::object& callable) {
+  const std::shared_ptr<py::object> held(new py::object(callable), [](py::object* object) {
+    const py::gil_scoped_acquire gil;
+    delete object;
+  });
+  function = [held](Arguments... arguments) {
+    return in_python<InputError>([&] { return (*held)(arguments...).template cast<Result>(); });
+  };
+}
+
+TokenizerFile load_tokenizer(py::handle host, const fs::path& path) {
+  const py::object loaded = host.attr("load_tokenizer")(py::bytes(path.string()));
+  TokenizerFile file{loaded.attr("before").cast<Ids>(), loaded.attr("after").cast<Ids>()};
+  adapt(file.encode, loaded.attr("encode"));
+  adapt(file.locate, loaded.attr("locate"));
+  adapt(file.decode, loaded.attr("decode"));
+  adapt(file.id_of, loaded.attr("id_of"));
+  adapt(file.token_of, loaded.attr("token_of"));
+  return file;
+}
+
+ParquetFile open_parquet(py::handle host, const fs::path& path) {
+  const py::object opened = host.attr("open_parquet")(py::bytes(path.string()));
+  ParquetFile file{opened.attr("columns").cast<Texts>(), opened.attr("rows").cast<int64_t>()};
+  adapt(file.select, opened.attr("select"));
+  adapt(file.next, opened.attr("next"));
+  return file;
+}
+
 // The functions of the module farspan._host.
 class PythonHost final : public Host {
  public:
@@ -51,19 +82,18 @@ class PythonHost final : public Host {
         [&] { return module_.attr("fetch_model")(py::bytes(name), patterns).cast<std::string>(); });
   }
 
-  decltype(Tokenizer::encode) load_tokenizer(const fs::path& file) override {
-    const auto with_gil = [](py::object* object) {
-      const py::gil_scoped_acquire gil;
-      delete object;
+  Libraries libraries() override {
+    const py::gil_scoped_acquire gil;
+    Libraries libraries;
+    libraries.load_tokenizer = [this](const fs::path& file) {
+      return in_python<InputError>([&] { return load_tokenizer(module_, file); });
     };
-    const auto encode = in_python<InputError>([&] {
-      return std::shared_ptr<py::object>(
-          new py::object(module_.attr("load_tokenizer")(py::bytes(file.string()))), with_gil);
-    });
-    return [encode](const std::vector<std::string>& texts) {
-      return in_python<InputError>(
-          [&] { return (*encode)(texts).cast<std::vector<std::vector<int32_t>>>(); });
+    libraries.open_parquet = [this](const fs::path& file) {
+      return in_python<InputError>([&] { return open_parquet(module_, file); });
     };
+    adapt(libraries.render_template, module_.attr("render_template"));
+    adapt(libraries.read_csv, module_.attr("read_csv"));
+    return libraries;
   }
 
  private:

@@ -1,10 +1,11 @@
 """What the command line asks of Python's libraries; see Host in src/cli/host.h."""
 
 import os
-from collections.abc import Callable
 from datetime import timedelta
 
 import torch.distributed as dist
+
+from farspan import _tables
 
 
 def launch(ranks: int, restarts: int) -> int:
@@ -41,17 +42,21 @@ def fetch_model(name: bytes, patterns: list[str]) -> bytes:
         ) from error
 
 
-def load_tokenizer(file: bytes) -> Callable[[list[str]], list[list[int]]]:
-    import tokenizers
+def load_tokenizer(file: bytes) -> object:
+    from farspan import _tokenizer
 
-    try:
-        tokenizer = tokenizers.Tokenizer.from_file(os.fsdecode(file))
-    except Exception as error:
-        raise OSError(f"cannot read the tokenizer {os.fsdecode(file)}: {error}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+    return _tokenizer.TokenizerFile(os.fsdecode(file))
 
-    def encode(texts: list[str]) -> list[list[int]]:
-        return [one.ids for one in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
-    return encode
+def render_template(source: str, variables: str) -> tuple[str, list[tuple[int, int]]]:
+    from farspan import _templates
+
+    return _templates.render(source, variables)
+
+
+def read_csv(text: str, delimiter: str, width: int) -> list[list[str]]:
+    return _tables.read_csv(text, delimiter, width)
+
+
+def open_parquet(file: bytes) -> object:
+    return _tables.ParquetFile(file)

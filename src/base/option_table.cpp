@@ -26,7 +26,8 @@ constexpr double kMostRows = 1 << 24;
 // clang-format off
 constexpr auto kTable = std::to_array<Option>({
   {"model", &O::model, "MODEL", kFiles, kRank, kBoth, "tiny, a Hugging Face folder, or a name on the hub"},
-  {"data", &O::data, "FILE", kFiles, kRank, kTrain, "Text files, or JSONL rows of input_ids and optional labels"},
+  {"data", &O::data, "FILE", kFiles, kRank, kTrain, "Files or folders of text, JSONL, CSV, Parquet or tokens"},
+  {"fields", &O::fields, "FIELD=NAME,...", kFiles, kRank, kTrain, "The names that rows use, such as prompt=question,completion=answer"},
   {"out", &O::out, "DIR", kFiles, kRank, kBoth, "Where metrics, checkpoints and the model go"},
   {"eval-data", &O::eval_data, "FILE", kFiles, kRank, kTrain, "Held-out files, whose loss is measured at the end"},
   {"eval-every", &O::eval_every, "N", kFiles, kJob, kTold, "Also measure it every N steps", 1},

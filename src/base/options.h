@@ -14,6 +14,7 @@ namespace farspan {
 struct Options {
   std::string model;
   std::vector<std::string> data;
+  std::string fields;
   std::string out;
   std::vector<std::string> eval_data;
   int64_t eval_every = 0;

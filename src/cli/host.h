@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "data/dataset.h"
+#include "data/libraries.h"
 
 namespace c10d {
 class Backend;
@@ -33,8 +33,8 @@ class Host {
   virtual fs::path fetch_model(const std::string& name,
                                const std::vector<std::string>& patterns) = 0;
 
-  // The encoder of a tokenizer.json.
-  virtual decltype(Tokenizer::encode) load_tokenizer(const fs::path& file) = 0;
+  // Those that this host has. They may be used for as long as it lives.
+  virtual Libraries libraries() { return {}; }
 };
 
 // The whole command line, without the program's name. Returns the exit status. A rank of a job

@@ -1,11 +1,10 @@
 #include "cli/inputs.h"
 
 #include <algorithm>
-#include <memory>
 
 #include "base/error.h"
-#include "base/hash.h"
 #include "cli/site.h"
+#include "data/model_tokenizer.h"
 
 namespace farspan {
 namespace {
@@ -40,44 +39,30 @@ ModelSource find_model(const std::string& name, int tp, Host& host) {
   return source;
 }
 
-// It is loaded only if some text is not in the cache.
+}  // namespace
+
 std::optional<Tokenizer> tokenizer_of(const ModelSource& model, const std::string& name,
                                       Host& host) {
-  if (!model.tokenizer) {
-    if (!model.assets.contains("tokenizer.model") && !model.assets.contains("vocab.json") &&
-        !model.assets.contains("tokenizer_config.json")) {
-      return std::nullopt;
-    }
-    return Tokenizer{"unreadable", [name](const auto&) -> std::vector<std::vector<int32_t>> {
-                       throw InputError(
-                           "--model {} has a tokenizer but no tokenizer.json; write one with "
-                           "transformers' AutoTokenizer.save_pretrained, or give rows of input_ids",
-                           name);
-                     }};
-  }
-  const auto loaded = std::make_shared<decltype(Tokenizer::encode)>();
-  return Tokenizer{to_hex(hash_text(model.assets.at("tokenizer.json"))),
-                   [loaded, file = *model.tokenizer, &host](const std::vector<std::string>& texts) {
-                     if (!*loaded) *loaded = host.load_tokenizer(file);
-                     return (*loaded)(texts);
-                   }};
+  return model_tokenizer(name, model.assets, model.tokenizer, host.libraries());
 }
-
-}  // namespace
 
 Job prepare_job(const Options& options, bool is_cloud, int ranks, Host& host, Console& console,
                 Activity& activity) {
   const Layout layout = check_options(options, ranks, is_cloud);
   if (is_cloud || !options.cloud.empty()) cloud_endpoint(options, is_cloud);
   // A mistyped file name should not cost a download.
-  for (const std::string& file : options.data) File::open(file);
+  check_data_options(options.data, options.fields);
+  check_data_options(options.eval_data, options.fields);
   activity.enter("read the model's files");
   ModelSource model = find_model(options.model, layout.tp, host);
 
   if (is_cloud) return make_cloud_job(options, layout, std::move(model));
 
   activity.enter("prepare the data");
-  DataSource text{.tokenizer = tokenizer_of(model, options.model, host), .cache = default_cache()};
+  DataSource text{.tokenizer = tokenizer_of(model, options.model, host),
+                  .cache = default_cache(),
+                  .fields = options.fields,
+                  .libraries = host.libraries()};
   text.on_progress = [&](const fs::path& file, int64_t done, int64_t total) {
     activity.tick();
     console.status(fmt::format("Preparing {}: {}%", file.filename().string(),

@@ -7,6 +7,8 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "data/csv.h"
+#include "data/parquet.h"
 #include "data/record_tokens.h"
 #include "data/text_reader.h"
 #include "data/text_tokens.h"
@@ -63,23 +65,35 @@ void feed(const fs::path& file, Consumer consumer, const std::function<void(int6
   consumer.finish();
 }
 
-void tokenize_file(const fs::path& file, FileKind kind, const Tokenizer& tokenizer,
-                   int64_t vocabulary, TokenFileWriter& writer,
+void tokenize_file(const fs::path& file, FileKind kind, const DataSource& source,
+                   const Tokenizer& tokenizer, TokenFileWriter& writer,
                    const std::function<void(int64_t)>& report) {
   const auto add_ids = [&](std::span<const int32_t> ids) {
     writing_cache([&] { writer.add_ids(ids); });
   };
+  const auto end_sequence = [&](std::span<const int32_t> labels) {
+    writing_cache([&] { writer.end_sequence(labels); });
+  };
   if (kind == FileKind::kText) {
-    feed(file, TextTokenizer(tokenizer, vocabulary, file, add_ids), report);
-    writer.end_sequence({});
+    feed(file, TextTokenizer(tokenizer, source.vocabulary, file, add_ids), report);
+    end_sequence({});
     return;
   }
-  const auto add_record = [&](const Record& record) {
-    const RecordTokens tokens = tokenize_record(record, file, vocabulary);
-    add_ids(tokens.ids);
-    writing_cache([&] { writer.end_sequence(tokens.labels); });
-  };
-  feed(file, RecordSplitter(file, add_record), report);
+  const FieldNames names(source.fields);
+  RecordTokenizer rows(tokenizer, names, source.vocabulary, file, kind,
+                       [&](const RecordTokens& tokens) {
+                         add_ids(tokens.ids);
+                         end_sequence(tokens.labels);
+                       });
+  const auto add_record = [&](const Record& record) { rows.push(record); };
+  if (kind == FileKind::kJson) {
+    feed(file, RecordSplitter(file, add_record), report);
+  } else if (kind == FileKind::kCsv) {
+    feed(file, CsvSplitter(file, names, source.libraries, add_record), report);
+  } else {
+    read_parquet(file, names, source.libraries, add_record, report);
+  }
+  rows.finish();
 }
 
 fs::path path_from_environment(const char* name) {
@@ -105,10 +119,12 @@ TokenFile load_tokens(const fs::path& file, FileKind kind, const DataSource& sou
     if (source.on_progress) source.on_progress(file, done, total);
   };
   const Tokenizer tokenizer = source.tokenizer.value_or(byte_tokenizer());
+  uint64_t recipe =
+      hash_text(tokenizer.identity, mix(kTokenFileVersion, static_cast<uint64_t>(kind)));
+  if (has_rows(kind)) recipe = hash_text(FieldNames(source.fields).identity(), recipe);
   const auto find_key = [&] {
     const File data = File::open(file);
-    const uint64_t recipe = mix(kTokenFileVersion, static_cast<uint64_t>(kind));
-    return hash_file(data, data.size(), hash_text(tokenizer.identity, recipe), progress);
+    return hash_file(data, data.size(), recipe, progress);
   };
   const uint64_t key = find_key();
   const fs::path path = source.cache / (to_hex(key) + ".tokens");
@@ -126,7 +142,7 @@ TokenFile load_tokens(const fs::path& file, FileKind kind, const DataSource& sou
     if (std::optional<TokenFile> tokens = find_cached()) return *std::move(tokens);
 
     TokenFileWriter writer = writing_cache([&] { return TokenFileWriter(path); });
-    tokenize_file(file, kind, tokenizer, source.vocabulary, writer, [&](int64_t done) {
+    tokenize_file(file, kind, source, tokenizer, writer, [&](int64_t done) {
       lock.report(done);
       progress(done, total);
     });

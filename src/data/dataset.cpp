@@ -3,55 +3,126 @@
 #include <algorithm>
 #include <span>
 #include <utility>
+#include <variant>
 
 #include "base/error.h"
 #include "base/hash.h"
 #include "data/cache.h"
+#include "data/fields.h"
+#include "data/packed_tokens.h"
 
 namespace farspan {
 namespace {
 
-constexpr int64_t kReportRows = 1 << 18;
+constexpr int64_t kReportTokens = 1 << 22;
 
-struct RowView {
-  std::span<const int32_t> inputs;
-  std::span<const int32_t> targets;
-};
+bool any_supervised(std::span<const int32_t> targets) {
+  return std::ranges::any_of(targets, [](int32_t target) { return target != kIgnored; });
+}
+
+Row shifted(std::span<const int32_t> ids, std::span<const int32_t> labels) {
+  if (ids.size() < 2) return {};
+  return {{ids.begin(), ids.end() - 1}, {labels.begin() + 1, labels.end()}};
+}
+
+std::variant<TokenFile, PackedTokens> open_tokens(const fs::path& path, FileKind kind,
+                                                  const DataSource& source) {
+  if (kind == FileKind::kLlmC) return PackedTokens::open_llm_c(path);
+  if (kind == FileKind::kMegatron) return PackedTokens::open_megatron(path);
+  return load_tokens(path, kind, source);
+}
 
 // The rows of one file, at one sequence length.
 struct FileRows {
-  TokenFile tokens;
+  std::variant<TokenFile, PackedTokens> tokens;
   FileKind kind;
   int64_t sequence_length;
+  int64_t vocabulary;
   int64_t first;  // the index of its first row in the data set
 
+  TokenFile::Sequence sequence(int64_t index) const {
+    return std::get<TokenFile>(tokens).sequence(index);
+  }
+
+  int64_t stream_length() const {
+    const auto* packed = std::get_if<PackedTokens>(&tokens);
+    return packed != nullptr ? packed->size() : std::ssize(sequence(0).ids);
+  }
+
   int64_t size() const {
-    if (kind != FileKind::kText) return tokens.size();
-    const int64_t count = std::ssize(tokens.sequence(0).ids);
-    return count < 2 ? 0 : (count - 2) / sequence_length + 1;
+    if (has_rows(kind)) return std::get<TokenFile>(tokens).size();
+    return stream_length() < 2 ? 0 : (stream_length() - 2) / sequence_length + 1;
   }
 
-  bool is_truncated(int64_t index) const {
-    return kind != FileKind::kText && std::ssize(tokens.sequence(index).ids) > sequence_length;
+  // A record is cut before it is shifted; a window takes its last target from the next.
+  Row row(int64_t index) const {
+    if (has_rows(kind)) {
+      const auto [ids, labels] = sequence(index);
+      const int64_t count = std::min(std::ssize(ids), sequence_length);
+      return shifted(ids.first(count), labels.first(count));
+    }
+    const int64_t start = index * sequence_length;
+    const int64_t count = std::min(stream_length() - start, sequence_length + 1);
+    if (const auto* packed = std::get_if<PackedTokens>(&tokens)) {
+      const Ids ids = packed->read(start, count, vocabulary);
+      return shifted(ids, ids);
+    }
+    const std::span<const int32_t> ids = sequence(0).ids.subspan(start, count);
+    return shifted(ids, ids);
   }
 
-  RowView row(int64_t index) const {
-    const bool text = kind == FileKind::kText;
-    const auto [ids, labels] = tokens.sequence(text ? 0 : index);
-    const int64_t start = text ? index * sequence_length : 0;
-    // A window takes its last target from the next; a record is cut before it is shifted.
-    const int64_t length = std::min(std::ssize(ids) - start - 1, sequence_length - (text ? 0 : 1));
-    if (length <= 0) return {};
-    return {ids.subspan(start, length), labels.subspan(start + 1, length)};
+  void release() const {
+    std::visit([](const auto& file) { file.mapping().release(); }, tokens);
   }
 };
 
-uint64_t hash_row(const RowView& row, uint64_t seed) {
-  seed = hash_bytes(row.inputs.data(), row.inputs.size_bytes(), seed);
-  return hash_bytes(row.targets.data(), row.targets.size_bytes(), seed);
-}
+// What one pass over all rows finds.
+struct Survey {
+  uint64_t fingerprint = 0;
+  int64_t truncated = 0;
+  int64_t emptied = 0;  // of those, the rows that keep no supervised token
+  int64_t longest = 0;
+  std::string first_truncated;
+
+  void add(const FileRows& rows, const fs::path& path, const DataSource& source) {
+    const int64_t count = rows.size();
+    int64_t unreported = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      const Row row = rows.row(i);
+      for (const Ids* ids : {&row.inputs, &row.targets}) {
+        fingerprint = hash_bytes(ids->data(), std::span(*ids).size_bytes(), fingerprint);
+      }
+      const int64_t length = std::ssize(has_rows(rows.kind) ? rows.sequence(i).ids : row.inputs);
+      if (length > rows.sequence_length) {
+        if (truncated++ == 0) first_truncated = fmt::format("row {} of {}", i + 1, path.string());
+        if (!any_supervised(row.targets)) ++emptied;
+        longest = std::max(longest, length);
+      }
+      unreported += length + 1;
+      if (unreported < kReportTokens) continue;
+      unreported = 0;
+      rows.release();
+      if (source.on_progress) source.on_progress(path, i + 1, count);
+    }
+    rows.release();
+  }
+
+  std::string truncation_warning(int64_t rows, int64_t sequence_length) const {
+    return fmt::format(
+        "truncated {} of {} rows to --seq-len {}, starting with {}{}; --seq-len {} keeps them "
+        "whole",
+        truncated, rows, sequence_length, first_truncated,
+        emptied > 0 ? fmt::format(", which leaves {} with no supervised token", emptied) : "",
+        longest);
+  }
+};
 
 }  // namespace
+
+void check_data_options(const std::vector<std::string>& files, const std::string& fields) {
+  const FieldNames parsed(fields);
+  list_data_files({files.begin(), files.end()});
+}
 
 struct Dataset::Impl {
   std::vector<FileRows> files;
@@ -61,40 +132,36 @@ struct Dataset::Impl {
 };
 
 Dataset::Dataset(const DataSource& source) {
-  if (source.files.empty()) throw InputError("--data names no file; give text or JSONL files");
+  if (source.files.empty()) throw InputError("--data names no file; give files or folders");
   if (source.sequence_length < 1) {
     throw InputError("--seq-len is {}; it must be at least 1", source.sequence_length);
   }
   // A file that is missing or of a wrong kind is reported before any is tokenized.
-  std::vector<FileKind> kinds(source.files.size());
-  std::ranges::transform(source.files, kinds.begin(), find_file_kind);
+  const FileList list = list_data_files(source.files);
+  std::vector<FileKind> kinds(list.files.size());
+  std::ranges::transform(list.files, kinds.begin(), find_file_kind);
 
-  Impl impl;
-  int64_t truncated = 0;
-  std::string first_truncated;
+  Impl impl{.warnings = list.warnings};
+  Survey survey;
   for (size_t f = 0; f < kinds.size(); ++f) {
-    const fs::path& path = source.files[f];
-    const FileRows& rows = impl.files.emplace_back(
-        FileRows{load_tokens(path, kinds[f], source), kinds[f], source.sequence_length, impl.size});
-    const int64_t count = rows.size();
-    if (count == 0) {
+    const fs::path& path = list.files[f];
+    const FileRows& rows =
+        impl.files.emplace_back(FileRows{open_tokens(path, kinds[f], source), kinds[f],
+                                         source.sequence_length, source.vocabulary, impl.size});
+    if (rows.size() == 0) {
       throw InputError("{} has fewer than the 2 tokens that one row needs; give a longer text",
                        path.string());
     }
-    for (int64_t i = 0; i < count; ++i) {
-      impl.fingerprint = hash_row(rows.row(i), impl.fingerprint);
-      if (rows.is_truncated(i) && truncated++ == 0) {
-        first_truncated = fmt::format("row {} of {}", i + 1, path.string());
-      }
-      if (source.on_progress && (i + 1) % kReportRows == 0) source.on_progress(path, i + 1, count);
-    }
-    impl.size += count;
+    survey.add(rows, path, source);
+    impl.size += rows.size();
   }
-  if (truncated > 0) {
-    impl.warnings.push_back(fmt::format(
-        "truncated {} of {} rows to --seq-len {}, starting with {}; raise --seq-len to keep them "
-        "whole",
-        truncated, impl.size, source.sequence_length, first_truncated));
+  impl.fingerprint = survey.fingerprint;
+  if (survey.truncated > 0) {
+    impl.warnings.push_back(survey.truncation_warning(impl.size, source.sequence_length));
+  }
+  if (!source.fields.empty() && std::ranges::none_of(kinds, has_rows)) {
+    impl.warnings.push_back(fmt::format("--fields has no effect on {}, which is not read as rows",
+                                        list.files[0].string()));
   }
   impl_ = std::make_shared<const Impl>(std::move(impl));
 }
@@ -107,8 +174,7 @@ Row Dataset::row(int64_t index) const {
   if (index < 0 || index >= size()) throw Error("there is no row {} among {} rows", index, size());
   const FileRows& rows =
       *std::prev(std::ranges::upper_bound(impl_->files, index, {}, &FileRows::first));
-  const auto [inputs, targets] = rows.row(index - rows.first);
-  return {{inputs.begin(), inputs.end()}, {targets.begin(), targets.end()}};
+  return rows.row(index - rows.first);
 }
 
 uint64_t Dataset::fingerprint() const {

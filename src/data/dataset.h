@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "base/file.h"
+#include "data/libraries.h"
+#include "data/tokenizer.h"
 
 namespace farspan {
 
@@ -20,22 +22,20 @@ struct Row {
   std::vector<int32_t> targets;
 };
 
-// A model's tokenizer, supplied by the host.
-struct Tokenizer {
-  std::string identity;  // changes whenever the tokenizer does; part of the cache key
-  // The ids of each text, with no special token added.
-  std::function<std::vector<std::vector<int32_t>>(const std::vector<std::string>&)> encode;
-};
-
 struct DataSource {
-  std::vector<fs::path> files;
+  std::vector<fs::path> files;  // or folders
   int64_t sequence_length = 0;
   int64_t vocabulary = 0;
   std::optional<Tokenizer> tokenizer;  // without one, text is read as bytes
   fs::path cache;                      // the folder of token files
   // Called often while a file is prepared, or while another process prepares it.
   std::function<void(const fs::path& file, int64_t done, int64_t total)> on_progress;
+  std::string fields;  // the value of --fields
+  Libraries libraries;
 };
+
+// Throws InputError for a missing file or a malformed --fields, without reading any file.
+void check_data_options(const std::vector<std::string>& files, const std::string& fields);
 
 // Where token files go by default: $FARSPAN_CACHE, else farspan/ in the user's cache folder.
 fs::path default_cache();

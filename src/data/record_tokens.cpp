@@ -1,159 +1,147 @@
 #include "data/record_tokens.h"
 
 #include <algorithm>
-#include <cmath>
-#include <nlohmann/json.hpp>
-#include <string>
+#include <utility>
 
-#include "base/error.h"
 #include "base/text.h"
+#include "data/chat.h"
 #include "data/dataset.h"
-#include "data/text_reader.h"
+#include "data/id_rows.h"
 
 namespace farspan {
 namespace {
 
-using Json = nlohmann::json;
+constexpr size_t kBatchBytes = 1 << 19;  // tokenizers encode a batch on many threads
 
-// A fault in a row, which does not yet name the file and the line.
-class RowFault : public Error {
- public:
-  using Error::Error;
-};
-
-struct Span {
-  size_t begin;
-  size_t end;
-};
-
-// Short, and in ASCII. Lists and objects are not printed, since they may nest without limit.
-std::string show_value(const Json& value) {
-  constexpr size_t kShown = 40;
-  if (value.is_structured()) return value.is_array() ? "a list" : "an object";
-  const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
-  return text.size() > kShown ? text.substr(0, kShown) + "..." : text;
+std::string alpaca_prompt(const RowFields& row) {
+  const std::string input = row.has(Field::kInput) ? row.text(Field::kInput) : "";
+  return row.text(Field::kInstruction) + (input.empty() ? "" : "\n\n" + input);
 }
 
-std::string show_fields(const Json& row) {
-  constexpr size_t kShown = 12;
-  std::vector<std::string> names;
-  for (auto field = row.begin(); field != row.end() && names.size() < kShown; ++field) {
-    names.push_back(show_value(field.key()));
-  }
-  if (row.size() > kShown) names.push_back(fmt::format("{} more", row.size() - kShown));
-  return names.empty() ? "no fields" : "only " + show_list(names, "and");
+// The two are encoded apart, so the prompt has the ids that it has when the model generates.
+RecordTokens join_completion(Ids prompt, Ids completion, std::optional<int32_t> end) {
+  if (end && (completion.empty() || completion.back() != *end)) completion.push_back(*end);
+  Ids labels(prompt.size(), kIgnored);
+  prompt.insert(prompt.end(), completion.begin(), completion.end());
+  labels.insert(labels.end(), completion.begin(), completion.end());
+  return {std::move(prompt), std::move(labels)};
 }
 
-Json parse_row(const std::string& text) {
-  try {
-    return Json::parse(text);
-  } catch (const Json::parse_error& error) {
-    throw RowFault("the row is not valid JSON at its byte {}; mend or remove it", error.byte);
-  } catch (const Json::out_of_range&) {
-    throw RowFault("the row holds a number too large for JSON; mend or remove it");
+// A token is supervised if any of its text is.
+RecordTokens label_chat(LocatedIds located, const std::vector<Extent>& supervised) {
+  auto& [ids, extents] = located;
+  Ids labels(ids.size(), kIgnored);
+  auto part = supervised.begin();
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const auto [start, end] = extents.at(i);
+    while (part != supervised.end() && part->second <= start) ++part;
+    if (part != supervised.end() && part->first < end) labels[i] = ids[i];
   }
-}
-
-// Null counts as absent: tables write it for a column that only other rows have.
-const Json* find_list(const Json& row, const char* name) {
-  const auto found = row.find(name);
-  if (found == row.end() || found->is_null()) return nullptr;
-  if (!found->is_array()) {
-    throw RowFault("\"{}\" is {}; it must be a list of whole numbers", name, show_value(*found));
-  }
-  return &*found;
-}
-
-const Json* find_list_beside(const Json& row, const char* name, const Json& ids) {
-  const Json* list = find_list(row, name);
-  if (list != nullptr && list->size() != ids.size()) {
-    throw RowFault(R"("{}" has {} values and "input_ids" has {}; they must be equally long)", name,
-                   list->size(), ids.size());
-  }
-  return list;
-}
-
-// The positions that are not padding.
-Span find_attended(const Json& mask) {
-  Span attended{0, 0};
-  for (size_t i = 0; i < mask.size(); ++i) {
-    const Json& flag = mask[i];
-    if (flag == 0 || flag == false) continue;
-    if (flag != 1 && flag != true) {
-      throw RowFault("\"attention_mask\"[{}] is {}; it must be 0 or 1", i, show_value(flag));
-    }
-    if (attended.end == 0) {
-      attended.begin = i;
-    } else if (attended.end != i) {
-      throw RowFault(
-          "\"attention_mask\"[{}] is 0, and zeros may only mark padding at either end; "
-          "to leave a token out of the loss, give it the label {}",
-          attended.end, kIgnored);
-    }
-    attended.end = i + 1;
-  }
-  return attended;
-}
-
-std::vector<int32_t> read_tokens(const Json& list, std::string_view name, Span span,
-                                 int64_t vocabulary) {
-  const bool may_ignore = name == "labels";
-  std::vector<int32_t> tokens;
-  tokens.reserve(span.end - span.begin);
-  for (size_t i = span.begin; i < span.end; ++i) {
-    // Tables turn whole numbers into floats, so 5.0 is 5.
-    const double value = list[i].is_number() ? list[i].get<double>() : std::nan("");
-    if (value != std::floor(value)) {
-      throw RowFault("\"{}\"[{}] is {}; it must be a whole number", name, i, show_value(list[i]));
-    }
-    if ((value < 0 || value >= static_cast<double>(vocabulary)) &&
-        !(may_ignore && value == kIgnored)) {
-      throw RowFault(
-          "\"{}\"[{}] is {}, outside the model's vocabulary of 0 to {}; use the "
-          "model's own tokenizer{}",
-          name, i, show_value(list[i]), vocabulary - 1,
-          may_ignore ? ", and -100 to ignore a token" : "");
-    }
-    tokens.push_back(static_cast<int32_t>(value));
-  }
-  return tokens;
-}
-
-// Other trainers take the loss by these fields. To pass over one would train on the prompts too.
-void refuse_loss_masks(const Json& row) {
-  for (const char* name : {"loss_mask", "completion_mask", "assistant_masks"}) {
-    if (find_list(row, name) == nullptr) continue;
-    throw RowFault(R"("{}" is not supported; give "labels", with {} for tokens to ignore)", name,
-                   kIgnored);
-  }
-}
-
-RecordTokens read_row(const Json& row, int64_t vocabulary) {
-  const Json* ids = find_list(row, "input_ids");
-  if (ids == nullptr) {
-    throw RowFault(R"(the row needs a list "input_ids", and has {}; tokenize the rows first, or )"
-                   "give plain text",
-                   row.contains("input_ids") ? "null" : show_fields(row));
-  }
-  const Json* labels = find_list_beside(row, "labels", *ids);
-  const Json* mask = find_list_beside(row, "attention_mask", *ids);
-  if (labels == nullptr) refuse_loss_masks(row);
-
-  const Span span = mask != nullptr ? find_attended(*mask) : Span{0, ids->size()};
-  RecordTokens tokens{read_tokens(*ids, "input_ids", span, vocabulary)};
-  if (labels != nullptr) tokens.labels = read_tokens(*labels, "labels", span, vocabulary);
-  if (tokens.labels == tokens.ids) tokens.labels.clear();
-  return tokens;
+  return {std::move(ids), std::move(labels)};
 }
 
 }  // namespace
 
-RecordTokens tokenize_record(const Record& record, const fs::path& file, int64_t vocabulary) {
+RecordTokenizer::RecordTokenizer(const Tokenizer& tokenizer, const FieldNames& names,
+                                 int64_t vocabulary, fs::path file, FileKind kind, Emit emit)
+    : tokenizer_(tokenizer),
+      names_(names),
+      vocabulary_(vocabulary),
+      file_(std::move(file)),
+      kind_(kind),
+      emit_(std::move(emit)) {}
+
+void RecordTokenizer::push(const Record& record) {
   try {
-    return read_row(parse_row(record.text), vocabulary);
-  } catch (const RowFault& fault) {
-    refuse_line(file, record.line, fault.what());
+    rows_.push_back(read(record));
+  } catch (const InputError& fault) {
+    refuse(record.line, fault.what());
   }
+  bytes_ += record.text.size();
+  if (bytes_ >= kBatchBytes) finish();
+}
+
+RecordTokenizer::Waiting RecordTokenizer::read(const Record& record) {
+  RowFields fields(record.text, names_);
+  Waiting row{record.line, fields.form()};
+  size_t row_bytes = 0;
+  const auto add = [&](Texts& batch, std::string text) {
+    row_bytes += text.size();
+    batch.push_back(std::move(text));
+  };
+  switch (row.form) {
+    case RowForm::kIds:
+      row.tokens = read_id_row(fields, vocabulary_);
+      break;
+    case RowForm::kChat: {
+      auto [text, supervised] = render_conversation(fields, tokenizer_);
+      add(chats_, std::move(text));
+      row.supervised = std::move(supervised);
+      break;
+    }
+    case RowForm::kCompletion:
+      add(texts_, fields.text(Field::kPrompt));
+      add(texts_, fields.text(Field::kCompletion));
+      break;
+    case RowForm::kAlpaca:
+      add(texts_, alpaca_prompt(fields));
+      add(texts_, fields.text(Field::kOutput));
+      break;
+    case RowForm::kText:
+      add(texts_, fields.text(Field::kText));
+      break;
+  }
+  if (row_bytes > kRowTextByteLimit) {
+    throw RowFault(
+        "the row has {} of text, over the limit of {}; split it, or give it as a text file",
+        show_bytes(row_bytes), show_bytes(kRowTextByteLimit));
+  }
+  // A template may write far more than the row holds.
+  bytes_ += row_bytes - std::min(row_bytes, record.text.size());
+  return row;
+}
+
+void RecordTokenizer::finish() {
+  // Rows of ids alone never load the tokenizer.
+  std::vector<Ids> texts = texts_.empty() ? std::vector<Ids>() : tokenizer_.encode(texts_);
+  const Tokenizer::Frame frame = texts_.empty() ? Tokenizer::Frame() : tokenizer_.frame();
+  std::vector<LocatedIds> chats;
+  if (!chats_.empty()) chats = tokenizer_.locate(chats_);
+
+  size_t text = 0;
+  size_t chat = 0;
+  for (Waiting& row : rows_) {
+    if (row.form == RowForm::kChat) {
+      row.tokens = label_chat(std::move(chats.at(chat++)), row.supervised);
+    } else if (row.form != RowForm::kIds) {
+      row.tokens.ids = frame.around(texts.at(text++));
+      if (row.form != RowForm::kText) {
+        row.tokens = join_completion(std::move(row.tokens.ids), std::move(texts.at(text++)),
+                                     tokenizer_.end_of_text());
+      }
+    }
+    check_vocabulary(row);
+    emit_(row.tokens);
+  }
+  rows_.clear();
+  texts_.clear();
+  chats_.clear();
+  bytes_ = 0;
+}
+
+void RecordTokenizer::check_vocabulary(const Waiting& row) const {
+  for (const int32_t id : row.tokens.ids) {
+    if (id >= 0 && id < vocabulary_) continue;
+    refuse(row.line,
+           fmt::format("the row gives token {}, outside the model's vocabulary of 0 to {}; put the "
+                       "model's own tokenizer.json in its folder",
+                       id, vocabulary_ - 1));
+  }
+}
+
+void RecordTokenizer::refuse(int64_t line, const std::string& fault) const {
+  throw InputError("{}, {} {}: {}", file_.string(), kind_ == FileKind::kParquet ? "row" : "line",
+                   line, fault);
 }
 
 }  // namespace farspan

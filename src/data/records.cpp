@@ -1,6 +1,5 @@
 #include "data/records.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/error.h"
@@ -13,48 +12,7 @@ namespace {
 constexpr std::string_view kBlanks = " \t\n";
 constexpr std::string_view kMark = "\xef\xbb\xbf";
 
-// Drops blanks, then `letter` if it is next.
-bool skip(std::string_view& text, char letter) {
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kBlanks)));
-  if (!text.starts_with(letter)) return false;
-  text.remove_prefix(1);
-  return true;
-}
-
-// Prose may open with a bracket or a brace, but hardly with `{"key":`.
-bool starts_as_json(std::string_view text) {
-  skip(text, '[');
-  if (!skip(text, '{') || !skip(text, '"')) return false;
-  text.remove_prefix(std::min(text.size(), text.find_first_of("\"\n")));
-  return skip(text, '"') && skip(text, ':');
-}
-
 }  // namespace
-
-FileKind find_file_kind(const fs::path& path) {
-  TextReader reader(path);
-  std::string_view head = reader.next();
-  while (!head.empty() && head.find_first_not_of(kBlanks) == std::string_view::npos) {
-    head = reader.next();
-  }
-  if (head.empty()) throw InputError("{} is empty; give a file of text or JSONL", path.string());
-
-  std::string extension = path.extension().string();
-  for (char& letter : extension) {
-    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
-  }
-  if (extension == ".jsonl" || extension == ".json" || extension == ".ndjson" ||
-      starts_as_json(head)) {
-    return FileKind::kJson;
-  }
-  if (extension == ".csv" || extension == ".tsv") {
-    throw InputError(
-        "{} is a CSV table, and data must be text or JSONL; convert it, or name it "
-        ".txt to train on it as plain text",
-        path.string());
-  }
-  return FileKind::kText;
-}
 
 RecordSplitter::RecordSplitter(fs::path file, std::function<void(const Record&)> visit)
     : file_(std::move(file)), visit_(std::move(visit)) {}
@@ -92,7 +50,7 @@ void RecordSplitter::take_between(char letter) {
     const bool printable = letter > ' ' && letter <= '~';
     refuse_line(file_, line_,
                 fmt::format(R"(found {} where a row must start; a row is a JSON object such as )"
-                            R"({{"input_ids": [1, 2, 3]}})",
+                            R"({{"text": "Hello"}})",
                             printable ? fmt::format("'{}'", letter) : "other text"));
   }
 }

@@ -11,13 +11,7 @@ namespace farspan {
 
 constexpr size_t kRecordByteLimit = 64'000'000;
 
-enum class FileKind : uint8_t { kText, kJson };
-
-// By the file's extension and, where that does not tell, by how it starts. Throws InputError for an
-// empty file and for a kind that cannot be read.
-FileKind find_file_kind(const fs::path& path);
-
-// The text of one JSON object, and the line where it starts.
+// The text of one JSON object, and the line where it starts. In Parquet, its row.
 struct Record {
   std::string text;
   int64_t line = 0;

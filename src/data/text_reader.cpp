@@ -12,8 +12,8 @@ namespace {
 
 using Encoding = TextReader::Encoding;
 
-constexpr int64_t kReadBytes = 1 << 18;
-constexpr int64_t kHeadBytes = 1 << 12;
+constexpr size_t kReadBytes = 1 << 18;
+constexpr size_t kHeadBytes = 1 << 12;
 constexpr char32_t kByteOrderMark = 0xfeff;
 
 // UTF-32 comes first, because its little-endian mark starts with that of UTF-16.
@@ -25,14 +25,15 @@ struct Signature {
   std::string_view fault;
 };
 constexpr auto kSignatures = std::to_array<Signature>({
-    {"\x1f\x8b", "compressed with gzip; unpack it first"},
+    {"\x1f\x8b", "compressed with gzip twice; unpack it first"},
     {"\x28\xb5\x2f\xfd", "compressed with zstd; unpack it first"},
     {"\xfd\x37zXZ", "compressed with xz; unpack it first"},
     {"BZh91AY", "compressed with bzip2; unpack it first"},
-    {"PK\x03\x04", "a zip archive or an office document; unpack it, or save it as plain text"},
-    {"PAR1\x15", "a Parquet file; convert it to JSONL"},
-    {"ARROW1", "an Arrow file; convert it to JSONL"},
-    {"\xff\xff\xff\xff", "an Arrow stream or other binary data; convert it to JSONL"},
+    {"PK\x03\x04", "a zip archive or an office document; unpack it, or save it as text or CSV"},
+    {"PAR1\x15", "a Parquet file inside gzip; unpack it first"},
+    {"MMIDIDX", "a Megatron index; put its .bin file beside it, under the same name"},
+    {"ARROW1", "an Arrow file; convert it to Parquet or JSONL"},
+    {"\xff\xff\xff\xff", "an Arrow stream or other binary data; convert it to Parquet or JSONL"},
     {"%PDF-", "a PDF document; save it as plain text"},
     {"version https://git-lfs", "a Git LFS pointer, not the data; run `git lfs pull`"},
 });
@@ -124,9 +125,9 @@ void refuse_line(const fs::path& file, int64_t line, const std::string& fault) {
   throw InputError("{}, line {}: {}", file.string(), line, fault);
 }
 
-TextReader::TextReader(const fs::path& path) : file_(File::open(path)), size_(file_.size()) {
-  std::string head(std::min(size_, kHeadBytes), '\0');
-  file_.read_at(0, head.data(), head.size());
+TextReader::TextReader(const fs::path& path) : stream_(path) {
+  stream_.append_to(bytes_, kHeadBytes);
+  const std::string head = bytes_;
   for (const Signature& signature : kSignatures) {
     if (head.starts_with(signature.start)) {
       throw InputError("{} is {}", path.string(), signature.fault);
@@ -136,7 +137,7 @@ TextReader::TextReader(const fs::path& path) : file_(File::open(path)), size_(fi
     const Character first = decode(head, encoding);
     if (first.bytes > 0 && first.code == kByteOrderMark) {
       encoding_ = encoding;
-      offset_ = first.bytes;
+      bytes_.erase(0, first.bytes);
       return;
     }
   }
@@ -148,15 +149,16 @@ TextReader::TextReader(const fs::path& path) : file_(File::open(path)), size_(fi
 
 std::string_view TextReader::next() {
   text_.clear();
-  while (text_.empty() && offset_ < size_) read_block();
+  while (text_.empty() && !at_end_) read_block();
   return text_;
 }
 
 void TextReader::read_block() {
-  bytes_.resize(std::min(size_ - offset_, kReadBytes));
-  file_.read_at(offset_, bytes_.data(), bytes_.size());
-  // A character that the block may have cut off is read again with the next.
-  const size_t kept = offset_ + std::ssize(bytes_) < size_ ? 3 : 0;
+  const size_t held = bytes_.size();
+  stream_.append_to(bytes_, kReadBytes);
+  at_end_ = bytes_.size() < held + kReadBytes;
+  // A character that the block may have cut off waits for the next.
+  const size_t kept = at_end_ ? 0 : 3;
   std::string_view rest = bytes_;
   while (rest.size() > kept) {
     const auto [code, bytes] = decode(rest, encoding_);
@@ -171,15 +173,19 @@ void TextReader::read_block() {
     }
     after_return_ = code == '\r';
   }
-  offset_ += std::ssize(bytes_) - std::ssize(rest);
+  bytes_.erase(0, bytes_.size() - rest.size());
 }
 
 void TextReader::refuse_bytes() const {
   if (guessed_ || (encoding_.width == 1 && bytes_.find('\0') != std::string::npos)) {
-    refuse_line(file_.path(), line_, "the file holds binary data; give text or JSONL, in UTF-8");
+    refuse_line(stream_.path(), line_,
+                stream_.is_packed()
+                    ? "the file holds binary data, such as a tar archive; unpack it first"
+                    : "the file holds binary data; give text or rows in UTF-8, or tokens with "
+                      "llm.c's header or Megatron's .idx file");
   }
   refuse_line(
-      file_.path(), line_,
+      stream_.path(), line_,
       fmt::format("the text is not valid UTF-{}; convert the file to UTF-8", 8 * encoding_.width));
 }
 

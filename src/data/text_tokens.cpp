@@ -29,17 +29,6 @@ size_t shared_end(std::span<const int32_t> first, std::span<const int32_t> secon
 
 }  // namespace
 
-Tokenizer byte_tokenizer() {
-  return {"bytes", [](const std::vector<std::string>& texts) {
-            std::vector<std::vector<int32_t>> ids;
-            for (const std::string& text : texts) {
-              const auto* bytes = reinterpret_cast<const uint8_t*>(text.data());
-              ids.emplace_back(bytes, bytes + text.size());
-            }
-            return ids;
-          }};
-}
-
 TextTokenizer::TextTokenizer(Tokenizer tokenizer, int64_t vocabulary, fs::path file, Emit emit)
     : tokenizer_(std::move(tokenizer)),
       vocabulary_(vocabulary),
@@ -56,7 +45,7 @@ void TextTokenizer::finish() {
   emit_until(ids_.size());
 }
 
-std::vector<TextTokenizer::Ids> TextTokenizer::encode(const std::vector<std::string>& texts) const {
+std::vector<Ids> TextTokenizer::encode(const std::vector<std::string>& texts) const {
   if (texts.empty()) return {};
   std::vector<Ids> ids = tokenizer_.encode(texts);
   if (ids.size() != texts.size()) {

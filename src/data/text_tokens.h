@@ -8,12 +8,9 @@
 #include <vector>
 
 #include "base/file.h"
-#include "data/dataset.h"
+#include "data/tokenizer.h"
 
 namespace farspan {
-
-// Each byte is its own id.
-Tokenizer byte_tokenizer();
 
 // Gives the ids that a tokenizer would give for a whole text, in bounded memory.
 //
@@ -31,8 +28,6 @@ class TextTokenizer {
   void finish();
 
  private:
-  using Ids = std::vector<int32_t>;
-
   std::vector<Ids> encode(const std::vector<std::string>& texts) const;
   size_t character_start(size_t position) const;
   std::string slice(size_t begin, size_t end) const;

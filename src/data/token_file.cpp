@@ -1,9 +1,6 @@
 #include "data/token_file.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <string>
 #include <system_error>
 
@@ -38,15 +35,6 @@ std::optional<Trailer> read_trailer(const File& file, uint64_t key, const BytePr
   return whole ? std::optional(trailer) : std::nullopt;
 }
 
-std::shared_ptr<const void> map_file(const File& file) {
-  const size_t bytes = file.size();
-  void* data = ::mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
-  if (data == MAP_FAILED) {
-    throw Error("cannot map {}: {}", file.path().string(), std::generic_category().message(errno));
-  }
-  return {data, [bytes](void* start) { ::munmap(start, bytes); }};
-}
-
 }  // namespace
 
 uint64_t hash_file(const File& file, int64_t bytes, uint64_t seed, const ByteProgress& progress) {
@@ -71,9 +59,8 @@ std::optional<TokenFile> TokenFile::open(const fs::path& path, uint64_t key,
   const std::optional<Trailer> trailer = read_trailer(*file, key, progress);
   if (!trailer) return std::nullopt;
 
-  TokenFile tokens;
-  tokens.map_ = map_file(*file);
-  const auto* values = static_cast<const int32_t*>(tokens.map_.get());
+  TokenFile tokens(*file);
+  const auto* values = reinterpret_cast<const int32_t*>(tokens.map_.bytes().data());
   tokens.values_ = {values, static_cast<size_t>(trailer->values)};
   tokens.ends_ = {reinterpret_cast<const int64_t*>(values + trailer->values),
                   static_cast<size_t>(trailer->ends)};
@@ -89,7 +76,12 @@ TokenFile::Sequence TokenFile::sequence(int64_t index) const {
 }
 
 TokenFileWriter::TokenFileWriter(const fs::path& path)
-    : path_(path), draft_(File::create(path.string() + ".partial")) {}
+    : path_(path),
+      draft_(File::create(path.string() + ".partial")),
+      spill_(File::create(path.string() + ".table")) {
+  std::error_code ignored;
+  fs::remove(spill_.path(), ignored);
+}
 
 TokenFileWriter::~TokenFileWriter() {
   std::error_code ignored;
@@ -104,14 +96,28 @@ void TokenFileWriter::end_sequence(std::span<const int32_t> labels) {
   ends_.push_back(values_);
   append(labels);
   ends_.push_back(values_);
+  if (std::ssize(std::as_bytes(std::span(ends_))) >= kBlockBytes) spill_ends();
+}
+
+void TokenFileWriter::spill_ends() {
+  const auto bytes = std::as_bytes(std::span(ends_));
+  spill_.write_at(spilled_, bytes.data(), bytes.size());
+  spilled_ += std::ssize(bytes);
+  ends_.clear();
 }
 
 // Nothing is synced: the checksum catches what a crash leaves, and the file is made again.
 void TokenFileWriter::commit(uint64_t key, const ByteProgress& progress) {
   if (values_ % 2 != 0) buffer_.push_back(0);
-  const Trailer trailer{values_ + values_ % 2, std::ssize(ends_), largest_token_};
+  spill_ends();
+  const Trailer trailer{values_ + values_ % 2, spilled_ / int64_t{sizeof(int64_t)}, largest_token_};
   write(std::as_bytes(std::span(buffer_)));
-  write(std::as_bytes(std::span(ends_)));
+  std::vector<std::byte> block;
+  for (int64_t done = 0; done < spilled_; done += kBlockBytes) {
+    block.resize(std::min(kBlockBytes, spilled_ - done));
+    spill_.read_at(done, block.data(), block.size());
+    write(block);
+  }
   write(std::as_bytes(std::span(&trailer, 1)));
   const uint64_t checksum = hash_file(draft_, written_, key, progress);
   write(std::as_bytes(std::span(&checksum, 1)));

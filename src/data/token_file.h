@@ -2,17 +2,17 @@
 
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "base/file.h"
+#include "data/mapping.h"
 
 namespace farspan {
 
 // Raise this whenever the layout changes, or the tokens that some input gives.
-constexpr uint64_t kTokenFileVersion = 1;
+constexpr uint64_t kTokenFileVersion = 2;
 
 using ByteProgress = std::function<void(int64_t done, int64_t total)>;
 
@@ -36,18 +36,18 @@ class TokenFile {
   int64_t size() const { return std::ssize(ends_) / 2; }
   Sequence sequence(int64_t index) const;
   int64_t largest_token() const { return largest_token_; }
+  const Mapping& mapping() const { return map_; }
 
  private:
-  TokenFile() = default;
+  explicit TokenFile(const File& file) : map_(file) {}
 
-  std::shared_ptr<const void> map_;
+  Mapping map_;
   std::span<const int32_t> values_;
   std::span<const int64_t> ends_;  // of the ids, then of the labels, of each sequence
   int64_t largest_token_ = 0;
 };
 
 // Writes a token file, which appears whole at commit() or not at all. One writer a path at a time.
-// It keeps 16 bytes a sequence in memory.
 class TokenFileWriter {
  public:
   explicit TokenFileWriter(const fs::path& path);
@@ -62,10 +62,13 @@ class TokenFileWriter {
 
  private:
   void append(std::span<const int32_t> values);
+  void spill_ends();
   void write(std::span<const std::byte> bytes);
 
   fs::path path_;
   File draft_;
+  File spill_;           // has no name; holds the table until the sequences are written
+  int64_t spilled_ = 0;  // bytes
   int64_t written_ = 0;  // bytes
   int64_t values_ = 0;
   int32_t largest_token_ = 0;

@@ -1,0 +1,187 @@
+#include "data/fields.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/options.h"
+#include "base/text.h"
+
+namespace farspan {
+namespace {
+
+using enum Field;
+
+struct FieldRule {
+  Field field;
+  const char* name;
+  RowForm form;
+  bool required;
+};
+
+// In the order of Field.
+constexpr std::array<FieldRule, kFieldCount> kRules = {{
+    {kInputIds, "input_ids", RowForm::kIds, true},
+    {kLabels, "labels", RowForm::kIds, false},
+    {kAttentionMask, "attention_mask", RowForm::kIds, false},
+    {kMessages, "messages", RowForm::kChat, true},
+    {kTools, "tools", RowForm::kChat, false},
+    {kPrompt, "prompt", RowForm::kCompletion, true},
+    {kCompletion, "completion", RowForm::kCompletion, true},
+    {kInstruction, "instruction", RowForm::kAlpaca, true},
+    {kInput, "input", RowForm::kAlpaca, false},
+    {kOutput, "output", RowForm::kAlpaca, true},
+    {kText, "text", RowForm::kText, true},
+}};
+
+constexpr std::array kForms = {RowForm::kIds, RowForm::kChat, RowForm::kCompletion,
+                               RowForm::kAlpaca, RowForm::kText};
+
+// Short, and safe to print: a name is the user's text.
+std::string show_name(std::string name) {
+  constexpr size_t kShown = 40;
+  if (name.size() > kShown) {
+    size_t end = kShown;
+    while (end > 0 && static_cast<uint8_t>(name[end]) >> 6 == 2) --end;
+    name = name.substr(0, end) + "...";
+  }
+  std::ranges::replace_if(name, [](uint8_t letter) { return letter < ' '; }, ' ');
+  return '"' + name + '"';
+}
+
+std::string show_names(const std::vector<std::string>& names) {
+  constexpr size_t kShown = 12;
+  std::vector<std::string> shown(std::min(kShown, names.size()));
+  std::transform(names.begin(), names.begin() + std::ssize(shown), shown.begin(), show_name);
+  if (names.size() > kShown) shown.push_back(fmt::format("{} more", names.size() - kShown));
+  return shown.empty() ? "no fields" : "only " + show_list(shown, "and");
+}
+
+}  // namespace
+
+std::string plain_name(std::string_view name) {
+  std::string plain;
+  for (const char letter : name) {
+    if (letter == ' ' || letter == '\t' || letter == '\n' || letter == '_' || letter == '-')
+      continue;
+    plain += letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+    // The no-break space, the zero-width space and the byte-order mark.
+    for (const std::string_view unseen : {"\u00a0", "\u200b", "\ufeff"}) {
+      if (plain.ends_with(unseen)) plain.resize(plain.size() - unseen.size());
+    }
+  }
+  return plain;
+}
+
+bool is_loss_mask(std::string_view name) {
+  const std::string plain = plain_name(name);
+  return plain == "lossmask" || plain == "completionmask" || plain == "assistantmasks";
+}
+
+FieldNames::FieldNames(const std::string& option) {
+  std::ranges::transform(kRules, names_.begin(), &FieldRule::name);
+  for (size_t begin = 0, end = 0; begin < option.size(); begin = end + 1) {
+    end = std::min(option.find(',', begin), option.size());
+    rename(std::string_view(option).substr(begin, end - begin), option);
+  }
+  std::ranges::transform(names_, plain_.begin(), plain_name);
+  std::ranges::sort(renamed_);
+}
+
+void FieldNames::rename(std::string_view item, const std::string& option) {
+  const size_t sign = item.find('=');
+  if (sign == std::string_view::npos || plain_name(item.substr(sign + 1)).empty()) {
+    throw InputError(
+        "--fields is '{}'; it must be FIELD=NAME pairs, such as prompt=question,completion=answer",
+        option);
+  }
+  const std::string typed(item.substr(0, sign));
+  const std::string name(item.substr(sign + 1));
+  const auto* rule = std::ranges::find(kRules, plain_name(typed),
+                                       [](const FieldRule& one) { return plain_name(one.name); });
+  if (rule == kRules.end()) {
+    std::vector<std::string> known(kFieldCount);
+    std::ranges::transform(kRules, known.begin(), &FieldRule::name);
+    throw InputError(
+        "--fields is '{}'; what stands before = must be {}{}", option, show_list(known, "or"),
+        std::ranges::count(known, name) > 0 ? fmt::format("; did you mean {}={}?", name, typed)
+                                            : suggestion(typed, known));
+  }
+  for (const Field earlier : renamed_) {
+    if (earlier == rule->field || plain_name(name_of(earlier)) == plain_name(name)) {
+      throw InputError("--fields is '{}'; it may give each field and each name only once", option);
+    }
+  }
+  renamed_.push_back(rule->field);
+  names_[static_cast<size_t>(rule->field)] = name;
+}
+
+std::optional<Field> FieldNames::field_of(std::string_view name) const {
+  const std::string plain = plain_name(name);
+  // With prompt=input, "input" is no longer Alpaca's.
+  for (const Field field : renamed_) {
+    if (plain_[static_cast<size_t>(field)] == plain) return field;
+  }
+  const auto* found = std::ranges::find(plain_, plain);
+  if (found != plain_.end()) return static_cast<Field>(found - plain_.begin());
+  if (plain == "conversations" && std::ranges::count(renamed_, kMessages) == 0) return kMessages;
+  return std::nullopt;
+}
+
+bool FieldNames::allows(RowForm form) const {
+  return renamed_.empty() || std::ranges::any_of(renamed_, [&](Field field) {
+           return kRules[static_cast<size_t>(field)].form == form;
+         });
+}
+
+std::vector<Field> FieldNames::required_by(RowForm form) {
+  std::vector<Field> fields;
+  for (const FieldRule& rule : kRules) {
+    if (rule.form == form && rule.required) fields.push_back(rule.field);
+  }
+  return fields;
+}
+
+std::vector<RowForm> FieldNames::forms_of(const std::vector<std::string>& names) const {
+  std::array<bool, kFieldCount> present{};
+  for (const std::string& name : names) {
+    if (const auto field = field_of(name)) present[static_cast<size_t>(*field)] = true;
+  }
+  std::vector<RowForm> forms;
+  for (const RowForm form : kForms) {
+    const auto lacks = [&](const FieldRule& rule) {
+      const bool needed = rule.required || std::ranges::count(renamed_, rule.field) > 0;
+      return rule.form == form && needed && !present[static_cast<size_t>(rule.field)];
+    };
+    if (allows(form) && std::ranges::none_of(kRules, lacks)) forms.push_back(form);
+  }
+  return forms;
+}
+
+std::string FieldNames::describe_lack(const std::vector<std::string>& names) const {
+  std::vector<std::string> choices;
+  for (const RowForm form : kForms) {
+    std::vector<std::string> needed;
+    for (const FieldRule& rule : kRules) {
+      if (rule.form == form && (rule.required || std::ranges::count(renamed_, rule.field) > 0)) {
+        needed.push_back(show_name(name_of(rule.field)));
+      }
+    }
+    if (allows(form)) choices.push_back(fmt::format("{}", fmt::join(needed, " with ")));
+  }
+  return fmt::format("has {}, and needs {}; {}", show_names(names), show_list(choices, "or"),
+                     renamed_.empty()
+                         ? "give other names as in --fields prompt=question,completion=answer"
+                         : "--fields holds for every file of rows");
+}
+
+std::string FieldNames::identity() const {
+  std::string text;
+  for (const Field field : renamed_) {
+    text += fmt::format("{}={},", static_cast<int>(field), name_of(field));
+  }
+  return text;
+}
+
+}  // namespace farspan

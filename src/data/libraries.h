@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/file.h"
+
+namespace farspan {
+
+using Ids = std::vector<int32_t>;
+using Texts = std::vector<std::string>;
+
+// A part of a text: its first character and the one after its last, counted in code points.
+using Extent = std::pair<int64_t, int64_t>;
+
+// A text's ids, and the part of it that each stands for.
+using LocatedIds = std::pair<Ids, std::vector<Extent>>;
+
+// A template's text, and the parts of it that {% generation %} blocks wrote.
+using Rendering = std::pair<std::string, std::vector<Extent>>;
+
+// A loaded tokenizer.json.
+struct TokenizerFile {
+  Ids before;  // the special tokens that it puts around a text when asked to
+  Ids after;
+  std::function<std::vector<Ids>(const Texts&)> encode;         // adds no special token
+  std::function<std::vector<LocatedIds>(const Texts&)> locate;  // nor does this
+  std::function<std::string(const Ids&)> decode;                // skips special tokens
+  std::function<std::optional<int32_t>(const std::string&)> id_of;
+  std::function<std::optional<std::string>(int32_t)> token_of;
+};
+
+struct ParquetFile {
+  Texts columns;
+  int64_t rows = 0;
+  std::function<void(const Texts& columns)> select;  // once, before next
+  std::function<Texts()> next;  // some more rows, each a JSON object; none at the end
+};
+
+// What reading data asks of other projects' libraries. A host leaves out those that it lacks, and
+// a file that needs one is then refused with a remedy. All of them throw InputError.
+struct Libraries {
+  std::function<TokenizerFile(const fs::path&)> load_tokenizer;
+  // Jinja, set up as for chat templates. `variables` is a JSON object.
+  std::function<Rendering(const std::string& source, const std::string& variables)> render_template;
+  // The columns of well-formed CSV rows, each of `width` cells.
+  std::function<std::vector<Texts>(const std::string& text, char delimiter, size_t width)> read_csv;
+  std::function<ParquetFile(const fs::path&)> open_parquet;
+};
+
+}  // namespace farspan

@@ -1,0 +1,185 @@
+#include "data/model_tokenizer.h"
+
+#include <array>
+#include <memory>
+#include <utility>
+
+#include "base/error.h"
+#include "base/hash.h"
+#include "data/row_json.h"
+
+namespace farspan {
+namespace {
+
+using Assets = std::map<std::string, std::string>;
+
+constexpr std::array kSettingFiles = {"tokenizer_config.json", "special_tokens_map.json",
+                                      "chat_template.jinja", "chat_template.json", "config.json"};
+constexpr std::array kSpecialTokens = {"bos_token", "eos_token", "unk_token", "sep_token",
+                                       "pad_token", "cls_token", "mask_token"};
+
+// Works a value out when it is first asked for.
+template <typename Value, typename Make>
+const Value& once(std::optional<Value>& value, const Make& make) {
+  if (!value) value = make();
+  return *value;
+}
+
+class ModelTokenizer {
+ public:
+  ModelTokenizer(std::string name, const Assets& assets, std::optional<fs::path> path,
+                 Libraries libraries)
+      : name_(std::move(name)), path_(std::move(path)), libraries_(std::move(libraries)) {
+    for (const char* file : kSettingFiles) {
+      if (assets.contains(file)) assets_[file] = assets.at(file);
+    }
+  }
+
+  // Of config.json only the special tokens count, so models of one family share their tokens.
+  uint64_t hash_settings(uint64_t hash) {
+    for (const auto& [file, content] : assets_) {
+      if (file != "config.json") hash = hash_text(content, hash_text(file, hash));
+    }
+    for (const std::string token : kSpecialTokens) {
+      hash = mix(hash, configured_id(token).value_or(-1));
+    }
+    return hash;
+  }
+
+  const TokenizerFile& file() {
+    return once(file_, [&] {
+      if (!path_) {
+        throw InputError(
+            "--model {} has a tokenizer but no tokenizer.json; write one with transformers' "
+            "AutoTokenizer.save_pretrained, or give rows of input_ids",
+            name_);
+      }
+      if (!libraries_.load_tokenizer) refuse_without_python("tokenizer");
+      return libraries_.load_tokenizer(*path_);
+    });
+  }
+
+  int32_t end_of_text() {
+    return once(end_, [&] {
+      const std::optional<std::string> token = special_token("eos_token");
+      if (const auto id = token ? file().id_of(*token) : std::nullopt) return *id;
+      throw InputError(
+          "--model {} has no end-of-text token to end a completion with; set eos_token in its "
+          "tokenizer_config.json to a token of its tokenizer.json",
+          name_);
+    });
+  }
+
+  Rendering render_chat(const std::string& given) {
+    RowJson variables = once(variables_, [&] { return usual_variables(); });
+    variables.update(RowJson::parse(given));
+    const std::string& source = chat_template(!variables["tools"].is_null());
+    if (!libraries_.render_template) refuse_without_python("chat template");
+    try {
+      return libraries_.render_template(source, variables.dump());
+    } catch (const InputError& error) {
+      throw InputError("the chat template of --model {} fails on these messages: {}", name_,
+                       error.what());
+    }
+  }
+
+ private:
+  [[noreturn]] void refuse_without_python(std::string_view part) const {
+    throw InputError(
+        "this program cannot run the {} of --model {} without Python; use the farspan command, or "
+        "give rows of input_ids or token files",
+        part, name_);
+  }
+
+  // Null if the file or the key is absent.
+  const RowJson& setting(const std::string& file, const std::string& key) {
+    if (!settings_.contains(file)) {
+      const std::string text = assets_.contains(file) ? assets_.at(file) : "{}";
+      RowJson parsed = RowJson::parse(text, nullptr, /*allow_exceptions=*/false);
+      if (!parsed.is_object()) {
+        throw InputError("{} of --model {} is not a JSON object; mend it, or download it again",
+                         file, name_);
+      }
+      settings_[file] = std::move(parsed);
+    }
+    return settings_[file][key];
+  }
+
+  std::optional<int32_t> configured_id(const std::string& token) {
+    const RowJson& given = setting("config.json", token + "_id");
+    const RowJson& id = given.is_array() && !given.empty() ? given[0] : given;
+    return id.is_number_unsigned() && id <= INT32_MAX ? std::optional(id.get<int32_t>())
+                                                      : std::nullopt;
+  }
+
+  std::optional<std::string> special_token(const std::string& token) {
+    for (const char* source : {"tokenizer_config.json", "special_tokens_map.json"}) {
+      const RowJson& given = setting(source, token);
+      const RowJson& text = given.contains("content") ? given["content"] : given;
+      if (text.is_string()) return text.get<std::string>();
+    }
+    // GPT-2 leaves its tokens to defaults in transformers' code, which config.json repeats.
+    if (!setting("tokenizer_config.json", "eos_token").is_null()) return std::nullopt;
+    const std::optional<int32_t> id = configured_id(token);
+    return id ? file().token_of(*id) : std::nullopt;
+  }
+
+  RowJson usual_variables() {
+    RowJson variables = {{"tools", nullptr}, {"documents", nullptr}};
+    for (const char* name : kSpecialTokens) {
+      if (const auto token = special_token(name)) variables[name] = *token;
+    }
+    return variables;
+  }
+
+  const std::string& chat_template(bool with_tools) {
+    if (assets_.contains("chat_template.jinja")) return assets_.at("chat_template.jinja");
+    for (const char* source : {"tokenizer_config.json", "chat_template.json"}) {
+      const RowJson& given = setting(source, "chat_template");
+      if (given.is_string()) return given.get_ref<const std::string&>();
+      for (const char* wanted : {with_tools ? "tool_use" : "default", "default"}) {
+        for (const RowJson& named : given) {
+          if (named.contains("name") && named["name"] == wanted && named.contains("template") &&
+              named["template"].is_string()) {
+            return named["template"].get_ref<const std::string&>();
+          }
+        }
+      }
+    }
+    throw InputError(
+        "a chat needs a chat template, and --model {} has none; use its instruction-tuned "
+        "version, put a chat_template.jinja in its folder, or use plain prompts and completions",
+        name_);
+  }
+
+  std::string name_;
+  std::optional<fs::path> path_;
+  Libraries libraries_;
+  Assets assets_;
+  std::map<std::string, RowJson> settings_;
+  std::optional<TokenizerFile> file_;
+  std::optional<int32_t> end_;
+  std::optional<RowJson> variables_;
+};
+
+}  // namespace
+
+std::optional<Tokenizer> model_tokenizer(const std::string& name, const Assets& assets,
+                                         const std::optional<fs::path>& file,
+                                         const Libraries& libraries) {
+  if (!file && !assets.contains("tokenizer.model") && !assets.contains("vocab.json") &&
+      !assets.contains("tokenizer_config.json")) {
+    return std::nullopt;
+  }
+  const auto model = std::make_shared<ModelTokenizer>(name, assets, file, libraries);
+  return Tokenizer{
+      .identity = to_hex(model->hash_settings(file ? hash_text(assets.at("tokenizer.json")) : 0)),
+      .encode = [model](const Texts& texts) { return model->file().encode(texts); },
+      .decode = [model](const Ids& ids) { return model->file().decode(ids); },
+      .frame = [model] { return Tokenizer::Frame{model->file().before, model->file().after}; },
+      .end_of_text = [model] { return model->end_of_text(); },
+      .render_chat = [model](const std::string& given) { return model->render_chat(given); },
+      .locate = [model](const Texts& texts) { return model->file().locate(texts); }};
+}
+
+}  // namespace farspan

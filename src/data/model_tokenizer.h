@@ -1,0 +1,20 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "data/libraries.h"
+#include "data/tokenizer.h"
+
+namespace farspan {
+
+// The tokenizer of the model `name`, or nothing if its folder has no tokenizer's files. `assets`
+// holds that folder's small files by name, and `file` is its tokenizer.json. That is loaded at the
+// first use, which data in the cache never comes to.
+std::optional<Tokenizer> model_tokenizer(const std::string& name,
+                                         const std::map<std::string, std::string>& assets,
+                                         const std::optional<fs::path>& file,
+                                         const Libraries& libraries);
+
+}  // namespace farspan

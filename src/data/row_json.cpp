@@ -1,0 +1,111 @@
+#include "data/row_json.h"
+
+#include <algorithm>
+
+namespace farspan {
+namespace {
+
+constexpr int kDepthLimit = 100;
+
+// Copying or printing JSON recurses, so it must not nest without limit.
+void check_depth(std::string_view text) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      if (text[i] == '\\') ++i;
+    } else if (text[i] == ']' || text[i] == '}') {
+      --depth;
+    } else if ((text[i] == '[' || text[i] == '{') && ++depth > kDepthLimit) {
+      throw RowFault("the row nests more than {} deep; mend or remove it", kDepthLimit);
+    }
+  }
+}
+
+RowJson parse_row(std::string_view text) {
+  check_depth(text);
+  try {
+    return RowJson::parse(text);
+  } catch (const RowJson::parse_error& error) {
+    throw RowFault("the row is not valid JSON at its byte {}; mend or remove it", error.byte);
+  } catch (const RowJson::out_of_range&) {
+    throw RowFault("the row holds a number too large for JSON; mend or remove it");
+  }
+}
+
+}  // namespace
+
+std::string show_value(const RowJson& value) {
+  constexpr size_t kShown = 40;
+  if (value.is_structured()) return value.is_array() ? "a list" : "an object";
+  const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
+  return text.size() > kShown ? text.substr(0, kShown) + "..." : text;
+}
+
+RowFields::RowFields(std::string_view text, const FieldNames& names)
+    : names_(names), row_(parse_row(text)) {
+  for (auto item = row_.begin(); item != row_.end(); ++item) {
+    keys_.push_back(item.key());
+    const std::optional<Field> field = names.field_of(item.key());
+    if (!field) continue;
+    const auto index = static_cast<size_t>(*field);
+    if (values_[index] == nullptr || values_[index]->is_null()) {
+      values_[index] = &*item;
+    } else if (!item->is_null() && *item != *values_[index]) {
+      doubled_[index] = true;
+    }
+  }
+}
+
+RowJson* RowFields::find(Field field) const {
+  if (doubled_[static_cast<size_t>(field)]) {
+    throw RowFault("two fields of the row stand for \"{}\"; remove or rename one", name_of(field));
+  }
+  return values_[static_cast<size_t>(field)];
+}
+
+bool RowFields::has(Field field) const {
+  return find(field) != nullptr && !find(field)->is_null();
+}
+
+bool RowFields::is_blank(Field field) const {
+  return !has(field) || (find(field)->is_string() && find(field)->get_ref<std::string&>().empty());
+}
+
+// A table of mixed rows has every form's columns, and each row fills those of one.
+RowForm RowFields::form() const {
+  const std::vector<RowForm> forms = names_.forms_of(keys_);
+  if (forms.empty()) throw RowFault("the row {}", names_.describe_lack(keys_));
+  for (const RowForm form : forms) {
+    const auto blank = [&](Field field) { return is_blank(field); };
+    if (!std::ranges::all_of(FieldNames::required_by(form), blank)) return form;
+  }
+  return forms.back();
+}
+
+std::string RowFields::text(Field field) const {
+  const RowJson& value = *find(field);
+  if (value.is_string()) return value.get<std::string>();
+  if (value.is_number() || value.is_boolean()) return value.dump();
+  throw RowFault("\"{}\" is {}; it must be text", name_of(field), show_value(value));
+}
+
+const RowJson* RowFields::list(Field field, std::string_view of_what) {
+  if (is_blank(field)) return nullptr;
+  RowJson& value = *find(field);
+  if (value.is_string()) {
+    const std::string_view text = value.get_ref<std::string&>();
+    check_depth(text);
+    RowJson parsed = RowJson::parse(text, nullptr, /*allow_exceptions=*/false);
+    if (parsed.is_array()) value = std::move(parsed);
+  }
+  if (!value.is_array()) {
+    throw RowFault("\"{}\" is {}; it must be a list of {}, in JSON", name_of(field),
+                   show_value(value), of_what);
+  }
+  return &value;
+}
+
+}  // namespace farspan

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <array>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+#include "base/error.h"
+#include "data/fields.h"
+
+namespace farspan {
+
+// Chat templates print objects, so the order of their keys matters.
+using RowJson = nlohmann::ordered_json;
+
+// A fault in a row, which does not yet name the file and the line.
+class RowFault : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+// Short, and in ASCII. Lists and objects are not printed.
+std::string show_value(const RowJson& value);
+
+// The fields of one row. Every function throws RowFault.
+class RowFields {
+ public:
+  RowFields(std::string_view text, const FieldNames& names);
+  RowFields(const RowFields&) = delete;
+  RowFields& operator=(const RowFields&) = delete;
+
+  RowForm form() const;
+  const RowJson& whole() const { return row_; }
+  const std::string& name_of(Field field) const { return names_.name_of(field); }
+
+  // Null counts as absent: tables write it for a column that only other rows have.
+  bool has(Field field) const;
+  // A number or a truth value is text too, as it is in a table.
+  std::string text(Field field) const;
+  // Nothing for an absent or empty field. A table holds a list as its JSON text.
+  const RowJson* list(Field field, std::string_view of_what);
+
+ private:
+  RowJson* find(Field field) const;
+  bool is_blank(Field field) const;
+
+  const FieldNames& names_;
+  RowJson row_;
+  std::vector<std::string> keys_;
+  std::array<RowJson*, kFieldCount> values_{};
+  std::array<bool, kFieldCount> doubled_{};
+};
+
+}  // namespace farspan
