@@ -39,8 +39,8 @@ void adapt(std::function<Result(Arguments...)>& function, const py::object& call
   };
 }
 
-TokenizerFile load_tokenizer(py::handle host, const fs::path& path) {
-  const py::object loaded = host.attr("load_tokenizer")(py::bytes(path.string()));
+TokenizerFile load_tokenizer(py::handle host, const fs::path& path, const std::string& changes) {
+  const py::object loaded = host.attr("load_tokenizer")(py::bytes(path.string()), changes);
   TokenizerFile file{loaded.attr("before").cast<Ids>(), loaded.attr("after").cast<Ids>()};
   adapt(file.encode, loaded.attr("encode"));
   adapt(file.locate, loaded.attr("locate"));
@@ -85,8 +85,8 @@ class PythonHost final : public Host {
   Libraries libraries() override {
     const py::gil_scoped_acquire gil;
     Libraries libraries;
-    libraries.load_tokenizer = [this](const fs::path& file) {
-      return in_python<InputError>([&] { return load_tokenizer(module_, file); });
+    libraries.load_tokenizer = [this](const fs::path& file, const std::string& changes) {
+      return in_python<InputError>([&] { return load_tokenizer(module_, file, changes); });
     };
     libraries.open_parquet = [this](const fs::path& file) {
       return in_python<InputError>([&] { return open_parquet(module_, file); });

@@ -42,10 +42,10 @@ def fetch_model(name: bytes, patterns: list[str]) -> bytes:
         ) from error
 
 
-def load_tokenizer(file: bytes) -> object:
+def load_tokenizer(file: bytes, changes: str) -> object:
     from farspan import _tokenizer
 
-    return _tokenizer.TokenizerFile(os.fsdecode(file))
+    return _tokenizer.TokenizerFile(os.fsdecode(file), changes)
 
 
 def render_template(source: str, variables: str) -> tuple[str, list[tuple[int, int]]]:

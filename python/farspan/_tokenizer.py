@@ -1,12 +1,16 @@
 """The tokenizers library as a TokenizerFile; see src/data/libraries.h."""
 
+import json
+from pathlib import Path
+
 import tokenizers
 
 
 class TokenizerFile:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, changes: str) -> None:
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(path)
+            parts = json.loads(Path(path).read_bytes()) | json.loads(changes)
+            self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(parts, ensure_ascii=False))
         except Exception as error:
             raise OSError(f"cannot read the tokenizer {path}: {error}") from error
         self._tokenizer.no_truncation()

@@ -44,7 +44,8 @@ struct ParquetFile {
 // What reading data asks of other projects' libraries. A host leaves out those that it lacks, and
 // a file that needs one is then refused with a remedy. All of them throw InputError.
 struct Libraries {
-  std::function<TokenizerFile(const fs::path&)> load_tokenizer;
+  // `changes` is a JSON object whose keys replace those of the file.
+  std::function<TokenizerFile(const fs::path&, const std::string& changes)> load_tokenizer;
   // Jinja, set up as for chat templates. `variables` is a JSON object.
   std::function<Rendering(const std::string& source, const std::string& variables)> render_template;
   // The columns of well-formed CSV rows, each of `width` cells.

@@ -33,9 +33,10 @@ class ModelTokenizer {
     for (const char* file : kSettingFiles) {
       if (assets.contains(file)) assets_[file] = assets.at(file);
     }
+    byte_level_ = path_ && assets.at("tokenizer.json").find(R"("ByteLevel")") != std::string::npos;
   }
 
-  // Of config.json only the special tokens count, so models of one family share their tokens.
+  // Of config.json only a few keys count, so models of one family share their tokens.
   uint64_t hash_settings(uint64_t hash) {
     for (const auto& [file, content] : assets_) {
       if (file != "config.json") hash = hash_text(content, hash_text(file, hash));
@@ -43,7 +44,7 @@ class ModelTokenizer {
     for (const std::string token : kSpecialTokens) {
       hash = mix(hash, configured_id(token).value_or(-1));
     }
-    return hash;
+    return hash_text(setting("config.json", "model_type").dump(), hash);
   }
 
   const TokenizerFile& file() {
@@ -55,7 +56,7 @@ class ModelTokenizer {
             name_);
       }
       if (!libraries_.load_tokenizer) refuse_without_python("tokenizer");
-      return libraries_.load_tokenizer(*path_);
+      return libraries_.load_tokenizer(*path_, changes().dump());
     });
   }
 
@@ -103,6 +104,32 @@ class ModelTokenizer {
       settings_[file] = std::move(parsed);
     }
     return settings_[file][key];
+  }
+
+  // For two classes of tokenizer, transformers 5 takes the vocabulary from tokenizer.json and
+  // splits text in its own way: without SmolLM2's cut at each digit, and without the space that
+  // Llama 2's file puts after each special token. The trained model will be run with those ids.
+  RowJson changes() {
+    const auto option = [&](const char* key) { return setting("tokenizer_config.json", key); };
+    const auto is_class = [&](const std::string& name) {
+      return option("tokenizer_class") == name || option("tokenizer_class") == name + "Fast";
+    };
+    const RowJson family = setting("config.json", "model_type");
+    RowJson splitter;
+    if (is_class("GPT2Tokenizer") && (family == "llama" || family == "gpt2")) {
+      splitter = {{"type", "ByteLevel"},
+                  {"add_prefix_space", option("add_prefix_space") == true},
+                  {"trim_offsets", true}};
+    } else if (is_class("LlamaTokenizer") && family == "llama" && !byte_level_) {
+      const char* scheme = option("legacy") == true ? "always" : "first";
+      splitter = {{"type", "Metaspace"},
+                  {"replacement", "\u2581"},
+                  {"prepend_scheme", option("add_prefix_space") == false ? "never" : scheme},
+                  {"split", false}};
+    } else {
+      return RowJson::object();
+    }
+    return {{"normalizer", nullptr}, {"pre_tokenizer", splitter}};
   }
 
   std::optional<int32_t> configured_id(const std::string& token) {
@@ -156,6 +183,7 @@ class ModelTokenizer {
   std::optional<fs::path> path_;
   Libraries libraries_;
   Assets assets_;
+  bool byte_level_ = false;
   std::map<std::string, RowJson> settings_;
   std::optional<TokenizerFile> file_;
   std::optional<int32_t> end_;

@@ -46,6 +46,8 @@ void RecordSplitter::take_between(char letter) {
     record_.text.clear();
     record_.line = line_;
     take_inside(letter);
+  } else if (letter == ']' && place_ == Place::kAfterComma) {
+    refuse_line(file_, line_, "a comma follows the array's last row; remove it");
   } else {
     const bool printable = letter > ' ' && letter <= '~';
     refuse_line(file_, line_,

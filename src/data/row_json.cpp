@@ -7,27 +7,51 @@ namespace {
 
 constexpr int kDepthLimit = 100;
 
-// Copying or printing JSON recurses, so it must not nest without limit.
-void check_depth(std::string_view text) {
-  int depth = 0;
+// Calls `visit` with each position that is not in a string.
+template <typename Visit>
+void outside_strings(std::string_view text, const Visit& visit) {
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
     if (text[i] == '"') {
       in_string = !in_string;
-    } else if (in_string) {
-      if (text[i] == '\\') ++i;
-    } else if (text[i] == ']' || text[i] == '}') {
-      --depth;
-    } else if ((text[i] == '[' || text[i] == '{') && ++depth > kDepthLimit) {
-      throw RowFault("the row nests more than {} deep; mend or remove it", kDepthLimit);
+    } else if (!in_string) {
+      visit(i);
+    } else if (text[i] == '\\') {
+      ++i;
     }
   }
+}
+
+// Copying or printing JSON recurses, so it must not nest without limit.
+void check_depth(std::string_view text) {
+  int depth = 0;
+  outside_strings(text, [&](size_t i) {
+    if (text[i] == ']' || text[i] == '}') --depth;
+    if ((text[i] == '[' || text[i] == '{') && ++depth > kDepthLimit) {
+      throw RowFault("the row nests more than {} deep; mend or remove it", kDepthLimit);
+    }
+  });
+}
+
+// Python writes a missing number as NaN, often in a field that is of no use here.
+std::string with_null_for_nan(std::string_view text) {
+  std::string mended;
+  size_t copied = 0;
+  outside_strings(text, [&](size_t i) {
+    if (i < copied || (text[i] != 'N' && text[i] != 'I' && text[i] != '-')) return;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (!text.substr(i).starts_with(word)) continue;
+      mended.append(text, copied, i - copied) += "null";
+      copied = i + word.size();
+    }
+  });
+  return mended.append(text, copied);
 }
 
 RowJson parse_row(std::string_view text) {
   check_depth(text);
   try {
-    return RowJson::parse(text);
+    return RowJson::parse(with_null_for_nan(text));
   } catch (const RowJson::parse_error& error) {
     throw RowFault("the row is not valid JSON at its byte {}; mend or remove it", error.byte);
   } catch (const RowJson::out_of_range&) {
