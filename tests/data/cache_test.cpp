@@ -3,7 +3,6 @@
 #include <future>
 
 #include "data/support.h"
-#include "data/text_tokens.h"
 
 namespace farspan {
 namespace {

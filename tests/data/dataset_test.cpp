@@ -10,18 +10,6 @@ using testing::HasSubstr;
 
 using UserFile = DataTest;
 
-// `text` in UTF-16 or UTF-32.
-template <typename Unit>
-std::string wide_bytes(const std::basic_string<Unit>& text, bool big_endian) {
-  std::string bytes;
-  for (const Unit unit : text) {
-    for (size_t i = 0; i < sizeof unit; ++i) {
-      bytes += static_cast<char>(unit >> 8 * (big_endian ? sizeof unit - 1 - i : i));
-    }
-  }
-  return bytes;
-}
-
 TEST_F(UserFile, TextIsCutIntoWindowsThatSpanNoFiles) {
   DataSource both = source("a.txt", "abcdefgh", 3);
   both.files.push_back(write("b.txt", "wxyz"));
@@ -119,10 +107,12 @@ TEST_F(UserFile, ABadRowIsNamedByFileAndLine) {
       {R"({"input_ids)", "inside a JSON string"},
       {R"({"input_ids": [1e999]})", "too large"},
       {"[1, 2]", "found '['"},
-      {R"({"question": "a", "answer": "b"})", R"(only "answer" and "question")"},
+      {R"({"question": "a", "answer": "b"})", R"(only "question" and "answer")"},
       {R"({"input_ids": "1 2"})", "must be a list"},
       {R"({"input_ids": [1, 2.5]})", "[1] is 2.5"},
-      {"{\"input_ids\": " + std::string(100000, '[') + std::string(100000, ']') + "}", "is a list"},
+      {"{\"input_ids\": " + std::string(100000, '[') + std::string(100000, ']') + "}",
+       "nests more"},
+      {R"({"input_ids": [[1, 2]]})", "is a list"},
       {R"({"input_ids": [1, 256]})", "[1] is 256, outside the model's vocabulary of 0 to 255"},
       {R"({"input_ids": [1, -100]})", "is -100, outside"},
       {R"({"input_ids": [1, 4294967297]})", "is 4294967297, outside"},
@@ -148,6 +138,7 @@ TEST_F(UserFile, ThatCannotBeReadIsNamedWithItsFault) {
       {"a.txt", "x", "fewer than the 2 tokens"},
       {"a.json", "[" + row + ",\n" + row, "line 2: the file ends inside the array"},
       {"a.json", "[" + row + "\n" + row + "]", "line 2: a comma is missing"},
+      {"a.json", "[" + row + ",\n]", "line 2: a comma follows the array's last row"},
       {"a.json", "[" + row + "]\n" + row, "line 2: text follows the array"},
       {"a.txt", "a\n\xc0\xaf", "line 2: the text is not valid UTF-8"},
       {"a.txt", "a\n\xed\xa0\x80", "line 2: the text is not valid UTF-8"},
@@ -156,10 +147,10 @@ TEST_F(UserFile, ThatCannotBeReadIsNamedWithItsFault) {
       {"a.txt", wide_bytes(u"\ufeffa\n"s + char16_t{0xd800} + u"b", false), "not valid UTF-16"},
       {"a.txt", "a line\nand a zero\0"s, "line 2: the file holds binary data"},
       {"a.bin", wide_bytes(u"FGHIJ\x01KL"s, false), "binary data"},
-      {"a.jsonl.gz", "\x1f\x8b\x08", "gzip"},
+      {"a.jsonl.zst", "\x28\xb5\x2f\xfd", "zstd"},
       {"a.txt", "PK\x03\x04", "zip"},
-      {"a.jsonl", "PAR1\x15\x04", "Parquet"},
-      {"a.CSV", "a,b\n1,2\n", "CSV"},
+      {"a.jsonl", "PAR1\x15\x04", "Parquet file, which this program cannot read without Python"},
+      {"a.CSV", "a,b\n1,2\n", "CSV table, which this program cannot read without Python"},
       {"a.txt", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"},
   };
   for (const auto& [name, content, fault] : cases) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "data/dataset.h"
@@ -40,6 +41,41 @@ inline std::string repeated(std::string_view text, size_t times) {
   return all;
 }
 
+// `text` in UTF-16 or UTF-32.
+template <typename Unit>
+std::string wide_bytes(const std::basic_string<Unit>& text, bool big_endian) {
+  std::string bytes;
+  for (const Unit unit : text) {
+    for (size_t i = 0; i < sizeof unit; ++i) {
+      bytes += static_cast<char>(unit >> 8 * (big_endian ? sizeof unit - 1 - i : i));
+    }
+  }
+  return bytes;
+}
+
+// Each row as text, with its supervised tokens in brackets and ids over 255 as <id>.
+inline Texts shown_rows(const DataSource& source) {
+  Texts shown;
+  for (const auto& [inputs, targets] : rows_of(Dataset(source))) {
+    std::string& text = shown.emplace_back();
+    bool open = false;
+    for (size_t i = 0; !inputs.empty() && i <= inputs.size(); ++i) {
+      const bool supervised = i > 0 && targets[i - 1] != kIgnored;
+      if (std::exchange(open, supervised) != supervised) text += supervised ? '[' : ']';
+      // A row's last token is only a target, so it is lost if it is ignored.
+      const int32_t id = i < inputs.size() ? inputs[i] : targets[i - 1];
+      if (id > UINT8_MAX) text += fmt::format("<{}>", id);
+      if (id >= 0 && id <= UINT8_MAX) text += static_cast<char>(id);
+    }
+    if (open) text += ']';
+  }
+  return shown;
+}
+
+inline std::string refusal_of_data(const DataSource& source) {
+  return refusal_of([&] { return Dataset(source); });
+}
+
 class DataTest : public FolderTest {
  protected:
   DataSource source(const std::string& name, std::string_view content,
@@ -47,7 +83,7 @@ class DataTest : public FolderTest {
     return {{write(name, content)}, sequence_length, 256, std::nullopt, folder_ / "cache"};
   }
   std::string refusal(const std::string& name, std::string_view content) const {
-    return refusal_of([&] { return Dataset(source(name, content)); });
+    return refusal_of_data(source(name, content));
   }
 };
 
