@@ -16,6 +16,7 @@ struct Options {
   std::string command = "train";  // not a setting
   std::string model;
   std::vector<std::string> data;
+  std::string fields;
   std::string out;
   std::vector<std::string> eval_data;
   int64_t eval_every = 0;
