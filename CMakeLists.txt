@@ -35,6 +35,7 @@ farspan_folder(optim TORCH USES farspan_shard)
 farspan_folder(store TORCH USES farspan_optim farspan_format)
 farspan_folder(pipeline TORCH USES farspan_model)
 farspan_folder(train TORCH USES farspan_pipeline farspan_store)
+farspan_folder(library TORCH USES farspan_split farspan_store)
 farspan_folder(cli TORCH USES farspan_train farspan_report CLI11::CLI11 tomlplusplus::tomlplusplus)
 
 # The wire formats give the same bytes on every target only if no multiply and add are fused.
@@ -42,6 +43,7 @@ target_compile_options(farspan_codec PRIVATE -O3 -ffp-contract=off)
 set_source_files_properties(src/cli/arguments.cpp PROPERTIES
   COMPILE_DEFINITIONS FARSPAN_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)
 
+include(cmake/libraries.cmake)
 add_subdirectory(python)
 if(FARSPAN_DEVELOP)
   enable_testing()

@@ -16,6 +16,7 @@ demo: configure
 	rm -rf out/demo
 	$(PYTHON) -m farspan train --model tiny --data examples/demo/sample.txt --out out/demo \
 	    --nproc 2 --grad-wire fp8 --steps 200 --batch 16 --seq-len 128 --lr 3e-3 --warmup 10
+	$(PYTHON) -m farspan generate --model out/demo/model --prompt "The " --max-tokens 120
 
 demo-edge: configure
 	$(COMPILE) --target farspan_python
@@ -23,6 +24,7 @@ demo-edge: configure
 
 build: configure
 	$(COMPILE)
+	[ ! -e $(BUILD)/farspan-mpi ] || ln -sf $(CURDIR)/$(BUILD)/farspan-mpi $(dir $(PYTHON))
 
 test: build
 	scripts/python-env test

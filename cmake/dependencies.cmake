@@ -7,6 +7,9 @@ find_package(ZLIB REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
 find_package(tomlplusplus 3 REQUIRED)
 
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 add_library(farspan_xxhash INTERFACE)
 target_include_directories(farspan_xxhash SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR})
@@ -35,15 +38,17 @@ if(TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "Farspan needs PyTorch 2.11 or newer; ${TORCH_DIR} is ${TORCH_VERSION}.")
 endif()
 
+file(SHA256 ${TORCH_DIR}/include/torch/headeronly/version.h TORCH_VERSION_HASH)
+
 add_library(farspan_fmt INTERFACE)
-target_include_directories(farspan_fmt SYSTEM INTERFACE ${TORCH_DIR}/include)
+target_include_directories(farspan_fmt SYSTEM INTERFACE $<BUILD_INTERFACE:${TORCH_DIR}/include>)
 target_compile_definitions(farspan_fmt INTERFACE FMT_HEADER_ONLY)
 
 add_library(farspan_torch INTERFACE)
 target_link_libraries(farspan_torch INTERFACE
   farspan_fmt ${TORCH_DIR}/lib/libtorch_cpu.so ${TORCH_DIR}/lib/libc10.so Threads::Threads)
 target_include_directories(farspan_torch SYSTEM INTERFACE
-  ${TORCH_DIR}/include/torch/csrc/api/include)
+  $<BUILD_INTERFACE:${TORCH_DIR}/include/torch/csrc/api/include>)
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)

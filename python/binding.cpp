@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "cli/host.h"
+#include "library.h"
 
 PYBIND11_DECLARE_HOLDER_TYPE(T, c10::intrusive_ptr<T>, true)
 
@@ -30,11 +31,7 @@ auto in_python(const Call& call) {
 // Makes `function` call a Python function. It is called, copied and destroyed without the GIL.
 template <typename Result, typename... Arguments>
 void adapt(std::function<Result(Arguments...)>& function, const py::object& callable) {
-  const std::shared_ptr<py::object> held(new py::object(callable), [](py::object* object) {
-    const py::gil_scoped_acquire gil;
-    delete object;
-  });
-  function = [held](Arguments... arguments) {
+  function = [held = hold(callable)](Arguments... arguments) {
     return in_python<InputError>([&] { return (*held)(arguments...).template cast<Result>(); });
   };
 }
@@ -67,12 +64,10 @@ class PythonHost final : public Host {
     return in_python<Error>([&] { return module_.attr("launch")(ranks, restarts).cast<int>(); });
   }
 
-  c10::intrusive_ptr<c10d::Backend> make_backend(const c10::intrusive_ptr<c10d::Store>& store,
-                                                 int rank, int size, const std::string& address,
-                                                 std::chrono::seconds timeout) override {
+  c10::intrusive_ptr<c10d::Backend> make_backend(const Venue& venue) override {
     return in_python<TransferError>([&] {
-      const py::object backend =
-          module_.attr("make_backend")(store, rank, size, address, timeout.count());
+      const py::object backend = module_.attr("make_backend")(
+          venue.store, venue.rank, venue.job_ranks.size(), venue.address, venue.timeout.count());
       return c10::intrusive_ptr<c10d::Backend>::reclaim_copy(backend.cast<c10d::Backend*>());
     });
   }
@@ -96,6 +91,16 @@ class PythonHost final : public Host {
     return libraries;
   }
 
+  Board open_board(const fs::path& folder, int64_t first_step) override {
+    return in_python<Error>([&]() -> Board {
+      const py::object board = module_.attr("open_board")(py::bytes(folder.string()), first_step);
+      if (board.is_none()) return {};
+      return [held = hold(board)](int64_t step, const MetricFields& fields) {
+        in_python<Error>([&] { (*held)(step, fields); });
+      };
+    });
+  }
+
  private:
   py::handle module_;
 };
@@ -104,7 +109,7 @@ class PythonHost final : public Host {
 }  // namespace farspan
 
 PYBIND11_MODULE(_core, module) {
-  module.attr("torch_version") = FARSPAN_TORCH_VERSION;
+  farspan::bind_library(module);
   module.def("run_command", [](const std::vector<std::string>& arguments, pybind11::handle host) {
     farspan::PythonHost adapter(host);
     const pybind11::gil_scoped_release no_gil;

@@ -22,7 +22,9 @@ def write_model(folder, **config):
     weights = {}
     blank = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     for name, weight in blank.named_parameters():
-        weights[name] = 0.2 * torch.randn(weight.shape, generator=generator) + ("norm" in name)
+        weights[name] = 0.2 * torch.randn(weight.shape, generator=generator) + (
+            "norm" in name or ".ln_" in name
+        )
     write_weights(folder, weights)
     return folder
 
@@ -59,7 +61,7 @@ def mean_loss(model, rows):
     total, count = 0, 0
     for row in rows:
         targets = torch.tensor(row.get("labels", row["input_ids"])[1:])
-        logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1]
+        logits = model(torch.tensor([row["input_ids"]])).logits[0, :-1].float()
         total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
         count += (targets != IGNORED).sum()
     return total / count
@@ -91,10 +93,10 @@ def plain_sgd(**changes):
     return order | {"optimizer": "sgd", "lr": 0.1, "clip": 0, "weight_decay": 0.1} | changes
 
 
-def assert_matches_reference(out, model, rows, options):
+def assert_matches_reference(out, model, rows, options, finish=lambda model: model):
     """Trains `model` as the run in `out` was trained, and compares them."""
     losses, norms = train_reference(model, rows, **options)
     assert column(out, "loss") == pytest.approx(losses, abs=TOLERANCE)
     assert column(out, "grad_norm") == pytest.approx(norms, rel=TOLERANCE)
     trained = load_model(out / "model").state_dict()
-    torch.testing.assert_close(trained, model.state_dict(), rtol=0, atol=TOLERANCE)
+    torch.testing.assert_close(trained, finish(model).state_dict(), rtol=0, atol=TOLERANCE)

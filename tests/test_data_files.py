@@ -15,6 +15,7 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
+from farspan import _host
 from files import column, read_metrics, write_config, write_rows
 from processes import flags, only_error, train, warnings_in
 
@@ -40,10 +41,12 @@ TOOLS = [{"name": "größe", "description": "a < b", "arguments": {"z": 1, "a": 
 
 # It marks the assistant's part, and uses what transformers adds to Jinja.
 MARKED = """{{ bos_token }}{{ tools | tojson(indent=1) }} {{ strftime_now('%%') }}
+{% set state = namespace(dict(count=0)) %}
 {% for message in messages %}
+  {% set state.count = state.count + 1 %}
   {% if message.role == 'system' %}{% continue %}{% endif %}
   {% if message.role == 'user' %}
-Q: {{ message.content }}
+Q{{ state.count }}: {{ message.content }}
   {% elif message.role == 'assistant' %}
 A:{% generation %} {{ message.content }}{{ eos_token }}{% endgeneration %}
   {% else %}{{ raise_exception('no such role: ' + message.role) }}{% endif %}
@@ -210,6 +213,14 @@ def test_a_tokenizer_in_the_style_of_llama_2(assert_rows, data, tmp_path):
     assert_rows(model, [*expected, completion_row(tokenizer, "One", " word")])
 
 
+def test_decoding_skips_special_tokens_and_unknown_ids(tmp_path):
+    model, source = model_with_tokenizer(INSTRUCT, tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    ids = tokenizer.apply_chat_template(as_messages(CHATS[0]))["input_ids"]
+    decoded = _host.load_tokenizer(bytes(model / "tokenizer.json"), "{}").decode([*ids, 10**6])
+    assert decoded == tokenizer.decode(ids, skip_special_tokens=True)
+
+
 @pytest.fixture
 def refusal(call, job):
     return lambda **changes: only_error(call("train", *flags(**job | changes, nproc=2), status=2))
@@ -221,9 +232,10 @@ def refusal(call, job):
         (MARKED, "no such role: judge"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{% set state = namespace() %}{% set state._own = 1 %}", "unsafe"),
         ("{% if %}", "Expected an expression"),
     ],
-    ids=["raises", "mutates", "reaches inside", "malformed"],
+    ids=["raises", "mutates", "reaches inside", "sets a private name", "malformed"],
 )
 def test_a_template_that_fails_is_named_with_the_line(template, fault, refusal, job):
     empty = tokenizers.Tokenizer(tokenizers.models.BPE())

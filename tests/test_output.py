@@ -4,12 +4,14 @@ import math
 import os
 import pty
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from files import assert_identical_runs, column, read_metrics
+from files import assert_identical_runs, checkpoint, column, read_metrics
 from processes import FARSPAN, Process, run, train, train_command, warnings_in
 from reference import load_model
 
@@ -36,6 +38,7 @@ def test_metrics_have_a_line_a_step(demo):
         assert line["wait_seconds"] >= 0
         # Half of the gradient goes out to be summed and half as sums: a byte a value, and scales.
         assert parameters < line["sent_bytes"] < 1.06 * parameters
+        assert 0.99 * line["sent_bytes"] < line["grad_wire_bytes"] < line["sent_bytes"]
         assert line["peak_bytes"] > line["state_bytes"] >= 16 * parameters
         assert 0 < line["grad_wire_error"] < 2**-4  # half a step of E4M3
 
@@ -92,3 +95,20 @@ def test_help_and_version(call):
     assert re.fullmatch(r"farspan \d+\.\d+\.\d+\n", call("--version"))
     assert "--grad-wire" in call("train", "--help")
     assert "CHECKPOINT" in call("export", "--help")
+
+
+def test_tensorboard_has_each_step_once_after_a_resume(job, out):
+    train(**job, steps=4, save_every=2)
+    shutil.rmtree(checkpoint(out, 4))
+    train(**job, steps=5)
+    events = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("loss")
+    assert [event.step for event in events] == [1, 2, 3, 4, 5]
+    assert [event.value for event in events] == pytest.approx(column(out, "loss"))
+
+
+def test_a_report_is_written_beside_the_run_and_replaces_no_other_file(demo, call):
+    out, _ = demo
+    assert str(out / "report.html") in call("report", out)
+    assert out.name in (out / "report.html").read_text()
+    assert ".html" in call("report", out, "--out", out / "metrics.jsonl", status=2)
+    assert len(read_metrics(out)) == STEPS

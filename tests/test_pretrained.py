@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from files import column
-from processes import train
+from processes import flags, train
 from reference import TOLERANCE, load_model, mean_loss
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
@@ -15,14 +15,19 @@ TEXT = Path(__file__).parents[2] / "shared/data/shakespeare.txt"
 STEPS, BATCH, LENGTH = 3, 2, 32
 
 
+def fetch(name):
+    try:
+        return huggingface_hub.snapshot_download(
+            name, allow_patterns=["*.json", "model.safetensors", "*.jinja"], ignore_patterns=["*/*"]
+        )
+    except Exception as error:
+        pytest.skip(f"the hub does not serve {name}: {error}")
+
+
 def test_smollm2_fine_tunes_on_two_ranks(out):
     if not TEXT.exists():
         pytest.skip(f"{TEXT} is absent")
-    try:
-        folder = huggingface_hub.snapshot_download(NAME, allow_patterns=["*.json", "*.safetensors"])
-    except Exception as error:
-        pytest.skip(f"the hub does not serve {NAME}: {error}")
-
+    folder = fetch(NAME)
     size = {"steps": STEPS, "batch": BATCH, "seq_len": LENGTH}
     train(model=NAME, data=TEXT, out=out, nproc=2, grad_wire="fp8", no_shuffle=True, **size)
 
@@ -37,3 +42,22 @@ def test_smollm2_fine_tunes_on_two_ranks(out):
     assert column(out, "loss")[0] == pytest.approx(before, abs=TOLERANCE)
     assert column(out, "tokens") == [BATCH * LENGTH] * STEPS
     assert first_batch_loss(out / "model") < before - 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "chat"), [("distilbert/distilgpt2", None), (f"{NAME}-Instruct", True)]
+)
+def test_greedy_text_equals_that_of_transformers(name, chat, call):
+    folder = fetch(name)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = "Name three rivers in Europe, s'il vous plaît."
+    turns = [{"role": "user", "content": prompt}]
+    text = (
+        tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+        if chat
+        else prompt
+    )
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    answer = load_model(folder).generate(ids, max_new_tokens=20, do_sample=False)[0, ids.shape[1] :]
+    output = call("generate", *flags(model=folder, prompt=prompt, chat=chat, max_tokens=20))
+    assert output == tokenizer.decode(answer, skip_special_tokens=True) + "\n"

@@ -8,6 +8,7 @@ import sys
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 from bench.hosts import ADDRESSES, can_make_hosts, two_hosts
 from bench.relay import Relay
@@ -104,6 +105,26 @@ def test_unequal_sites_match_transformers(tmp_path, keys):
     assert read_metrics(pair.edge_out)[-1]["eval_loss"] == pytest.approx(expected, abs=TOLERANCE)
     assert column(pair.cloud_out, "loss") == [None] * 3
     assert not (pair.cloud_out / "model").exists()
+
+
+def test_adapters_are_trained_and_a_model_is_evaluated_across_sites(tmp_path, keys):
+    rows = masked_rows(3)
+    model = write_model(tmp_path / "start", num_hidden_layers=3)
+    job = plain_sgd(model=model, data=write_rows(tmp_path / "rows.jsonl", rows), lora_rank=2)
+    pair = Pair(tmp_path, keys, job)
+    pair.finish()
+    run(train_command(**job, out=tmp_path / "alone"))
+    trained = load_model(pair.edge_out / "model")
+    torch.testing.assert_close(
+        trained.state_dict(), load_model(tmp_path / "alone/model").state_dict()
+    )
+
+    link = {"cloud": f"127.0.0.1:{pair.port}", "key": keys / "edge.pem"}
+    with pair.cloud() as cloud:
+        output = run([*FARSPAN, "eval", *flags(model=model, data=job["data"], **link)])
+        assert "loss" not in cloud.finish()
+    loss = float(output.split("loss ")[1].split()[0])
+    assert loss == pytest.approx(mean_loss(load_model(model), rows).item(), abs=TOLERANCE)
 
 
 def test_only_the_documented_kinds_reach_the_cloud(pair):

@@ -1,1 +1,36 @@
-"""Train one transformer on machines that are unequal and far apart. See `farspan --help`."""
+"""Train one transformer on machines that are unequal and far apart.
+
+For the trainer, see `farspan --help`. The names below bring its techniques to your own models.
+"""
+
+from importlib import import_module
+
+_HOMES = {
+    "_shard": ["shard", "clip_grad_norm_"],
+    "_saving": ["save", "load", "full_state_dict"],
+    "_collectives": ["all_reduce", "all_gather", "reduce_scatter", "fp8_hook"],
+    "_tensor_parallel": [
+        "ColumnParallelLinear",
+        "RowParallelLinear",
+        "scatter_sequence",
+        "gather_sequence",
+        "all_gather_sequence",
+        "reduce_scatter_sequence",
+        "mark_replicated",
+    ],
+}
+__all__ = [name for names in _HOMES.values() for name in names]  # noqa: PLE0604, they are strings
+
+
+# Loaded on first use, so that the command can report a wrong PyTorch in one line.
+def __getattr__(name: str) -> object:
+    for home, names in _HOMES.items():
+        if name in names:
+            import_module("farspan._build").load_extension()
+            value = globals()[name] = getattr(import_module(f"farspan.{home}"), name)
+            return value
+    raise AttributeError(f"module 'farspan' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

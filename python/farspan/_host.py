@@ -60,3 +60,11 @@ def read_csv(text: str, delimiter: str, width: int) -> list[list[str]]:
 
 def open_parquet(file: bytes) -> object:
     return _tables.ParquetFile(file)
+
+
+def open_board(folder: bytes, first_step: int) -> object:
+    try:
+        from farspan import _board
+    except ImportError:
+        return None
+    return _board.Board(os.fsdecode(folder), first_step).add

@@ -67,5 +67,6 @@ class ParquetFile:
 
     def next(self) -> list[str]:
         with _reading():
-            rows = next((batch.to_pylist() for batch in self._batches if batch.num_rows), [])
+            batch = next(filter(len, self._batches), None)
+            rows = [] if batch is None else batch.to_pylist()
             return [json.dumps(row, ensure_ascii=False, default=_as_text) for row in rows]

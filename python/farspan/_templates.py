@@ -8,10 +8,12 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 _LISTENER = "farspan listener"  # no template can spell this variable
 
@@ -33,6 +35,30 @@ class _Generation(Extension):
         return body
 
 
+class _Namespace(Namespace):
+    """Takes no private names, through which a template could pose as another kind of object."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        Namespace.__init__(self)
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"the name {name!r} is unsafe in a namespace")
+        Namespace.__setitem__(self, name, value)
+
+
+class _Dictionaries:
+    """Makes them as `dict` does, without handing a template that type and all its methods."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+    def fromkeys(self, keys: Any, value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -49,6 +75,7 @@ def _compile(source: str) -> jinja2.Template:
     )
     sandbox.filters.update(tojson=_to_json)
     sandbox.globals.update(raise_exception=_raise_exception, strftime_now=time.strftime)
+    sandbox.globals.update(dict=_Dictionaries(), namespace=_Namespace)
     return sandbox.from_string(source)
 
 

@@ -6,12 +6,14 @@
 #include <string>
 #include <vector>
 
+#include <torch/csrc/distributed/c10d/Store.hpp>
+#include "cli/seat.h"
 #include "data/libraries.h"
+#include "train/metrics.h"
 
 namespace c10d {
 class Backend;
-class Store;
-}  // namespace c10d
+}
 
 namespace farspan {
 
@@ -20,14 +22,22 @@ class Host {
  public:
   virtual ~Host() = default;
 
+  // This process's place in a job that something else has started, if any.
+  virtual std::optional<Seat> seat() { return Seat::from_environment(); }
+
   // Runs this same command as `ranks` local processes, and returns their exit status. After a
   // failure they are all started again, up to `restarts` times.
   virtual int launch(int ranks, int restarts) = 0;
 
-  // Connects `size` ranks that meet in `store`, through this host's IP `address`.
-  virtual c10::intrusive_ptr<c10d::Backend> make_backend(
-      const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, const std::string& address,
-      std::chrono::seconds timeout) = 0;
+  // What some ranks need to connect.
+  struct Venue {
+    c10::intrusive_ptr<c10d::Store> store;  // theirs alone
+    std::vector<int> job_ranks;
+    int rank = 0;         // among them
+    std::string address;  // of this host
+    std::chrono::seconds timeout;
+  };
+  virtual c10::intrusive_ptr<c10d::Backend> make_backend(const Venue& venue) = 0;
 
   // The local folder with those files of a hub model that match `patterns`.
   virtual fs::path fetch_model(const std::string& name,
@@ -35,6 +45,9 @@ class Host {
 
   // Those that this host has. They may be used for as long as it lives.
   virtual Libraries libraries() { return {}; }
+
+  // TensorBoard events that replace those from `first_step` on; nothing if it is not installed.
+  virtual Board open_board(const fs::path& /*folder*/, int64_t /*first_step*/) { return {}; }
 };
 
 // The whole command line, without the program's name. Returns the exit status. A rank of a job

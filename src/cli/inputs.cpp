@@ -14,6 +14,8 @@ bool could_be_hub_name(const std::string& name) {
          !name.ends_with('/');
 }
 
+}  // namespace
+
 ModelSource find_model(const std::string& name, int tp, Host& host) {
   if (name == "tiny") return ModelSource::tiny();
   if (fs::is_directory(name)) return ModelSource::open(name);
@@ -38,8 +40,6 @@ ModelSource find_model(const std::string& name, int tp, Host& host) {
   }
   return source;
 }
-
-}  // namespace
 
 std::optional<Tokenizer> tokenizer_of(const ModelSource& model, const std::string& name,
                                       Host& host) {

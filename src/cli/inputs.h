@@ -7,6 +7,9 @@
 
 namespace farspan {
 
+// For the value of --model: tiny, a folder, or a name on the hub. `tp` ranks are to split it.
+ModelSource find_model(const std::string& name, int tp, Host& host);
+
 // Nothing if the model has none, and reads bytes. It is loaded at its first use, and needs `host`
 // to outlive it. `name` is the value of --model.
 std::optional<Tokenizer> tokenizer_of(const ModelSource& model, const std::string& name,

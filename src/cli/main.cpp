@@ -16,8 +16,8 @@
 #include "cli/meeting.h"
 #include "cli/signals.h"
 #include "cli/site.h"
+#include "cli/tools.h"
 #include "link/keys.h"
-#include "store/export.h"
 #include "train/run.h"
 #include "train/tensor_memory.h"
 
@@ -88,7 +88,8 @@ int train_as_rank(const Options& options, bool is_cloud, const Seat& seat, Host&
     std::vector<int> everyone(seat.ranks);
     std::iota(everyone.begin(), everyone.end(), 0);
     const RunContext context{Sites(meeting.make_group("job", everyone)),
-                             std::bind_front(&Meeting::make_group, &meeting), listen_for_stop};
+                             std::bind_front(&Meeting::make_group, &meeting), listen_for_stop,
+                             std::bind_front(&Host::open_board, &host)};
     const int signal = options.key.empty() ? run_training(job, context, console).signal
                                            : run_site(job, context, console);
     meeting.watchdog().finish();
@@ -101,11 +102,11 @@ int train_as_rank(const Options& options, bool is_cloud, const Seat& seat, Host&
 }
 
 int train(const Options& options, bool is_cloud, Host& host) {
-  if (const std::optional<Seat> seat = Seat::from_environment()) {
+  if (const std::optional<Seat> seat = host.seat()) {
     if (seat->store_file.empty() && options.nproc > 1) {
       throw InputError(
-          "--nproc {} starts ranks, but RANK and WORLD_SIZE say that this process is "
-          "one already; leave out --nproc",
+          "--nproc {} starts ranks, but a launcher (RANK and WORLD_SIZE, or MPI) has made this "
+          "process one already; leave out --nproc",
           options.nproc);
     }
     if (seat->store_file.empty() && options.restarts > 0) {
@@ -127,35 +128,24 @@ int train(const Options& options, bool is_cloud, Host& host) {
   return host.launch(ranks, static_cast<int>(options.restarts));
 }
 
-int export_folder(const Invocation& invocation) {
-  const Options& options = invocation.options;
-  const fs::path checkpoint = export_checkpoint(
-      invocation.operand, options.out, options.dtype == "bf16" ? at::kBFloat16 : at::kFloat);
-  Console().say(fmt::format("The model of {} is in {}", checkpoint.string(), options.out));
-  return 0;
-}
-
 }  // namespace
 
 int run_command(const std::vector<std::string>& arguments, Host& host) {
   try {
     const Invocation invocation = parse_arguments(arguments);
-    switch (invocation.command) {
-      case Invocation::Command::kTrain:
-        return train(invocation.options, /*is_cloud=*/false, host);
-      case Invocation::Command::kCloud:
-        return train(invocation.options, /*is_cloud=*/true, host);
-      case Invocation::Command::kKeygen:
-        make_keys(invocation.options.out);
-        Console().say(
-            fmt::format("Wrote edge.pem and cloud.pem in {}. Keep the first at the edge, and move "
-                        "the second to the cloud.",
-                        invocation.options.out));
-        break;
-      case Invocation::Command::kExport:
-        return export_folder(invocation);
-      case Invocation::Command::kPrint:
-        Console().say(invocation.operand);
+    const Options& options = invocation.options;
+    if (options.command.empty()) {
+      Console().say(invocation.operands.at(0));
+    } else if (options.command == "generate") {
+      run_generate(options, host);
+    } else if (options.command == "export") {
+      run_export(invocation, host);
+    } else if (options.command == "report") {
+      run_report(invocation);
+    } else if (options.command == "keygen") {
+      run_keygen(options);
+    } else {
+      return train(options, /*is_cloud=*/options.command == "cloud", host);
     }
     return 0;
   } catch (const std::exception&) {

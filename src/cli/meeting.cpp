@@ -71,7 +71,8 @@ void Meeting::connect() {
   options.waitWorkers = false;
   options.timeout = timeout_;
   options.isServer = seat_.rank == 0 && !seat_.agent_serves;
-  if (options.isServer) options.masterListenFd = listen_on(seat_.master);
+  if (options.isServer)
+    options.masterListenFd = seat_.listener ? *seat_.listener : listen_on(seat_.master);
   const std::string address = wait_for_listener(seat_.master, timeout_);
   store_ = c10::make_intrusive<c10d::PrefixStore>(
       "farspan/" + seat_.attempt, c10::make_intrusive<c10d::TCPStore>(address, options));
@@ -131,8 +132,7 @@ Group Meeting::make_group(const std::string& purpose, const std::vector<int>& jo
 
   meter_->enter("connect to the other ranks");
   const Activity::Waiting waiting(*meter_->activity);
-  return {host_.make_backend(store, rank, static_cast<int>(job_ranks.size()), interface_.address,
-                             kTransportTimeout),
+  return {host_.make_backend({store, job_ranks, rank, interface_.address, kTransportTimeout}),
           members, meter_};
 }
 

@@ -16,8 +16,9 @@ struct Seat {
   // Where the ranks meet: a file, for `farspan --nproc`; or MASTER_ADDR and MASTER_PORT.
   std::string store_file;
   Endpoint master;
-  bool agent_serves = false;  // torchrun's agent serves the store there; otherwise rank 0 does
-  std::string attempt;        // differs after each restart
+  std::optional<int> listener;  // rank 0's socket there, if it is open already
+  bool agent_serves = false;    // torchrun's agent serves the store there; otherwise rank 0 does
+  std::string attempt;          // differs after each restart
 
   std::optional<Interface> interface;  // if the user chose one
 

@@ -40,28 +40,34 @@ void add_run_norms(const at::Tensor& values, double p, Tensors& norms) {
   add(values.slice(0, runs * kNormRun).unsqueeze(0));
 }
 
-double norm_of_norms(const at::Tensor& norms, double p) {
-  return scaled_norms(norms.unsqueeze(0), p).item<double>();
-}
-
-double own_norm(const Sharded& model, double p) {
+Tensors counted_gradients(const Sharded& model) {
   const Groups& groups = model.groups();
-  Tensors norms{at::zeros({1}, at::kDouble)};
+  Tensors gradients;
   for (const Slice& slice : model.slices()) {
     if (!slice.gradient.defined() || slice.piece.holders.first != groups.tensor.rank()) continue;
     // Ranks with copies of a shard each take a part of it.
     const Interval part =
         even_part(slice.gradient.numel(), groups.copies.size(), groups.copies.rank());
-    add_run_norms(slice.gradient.narrow(0, part.start, part.length), p, norms);
+    gradients.push_back(slice.gradient.narrow(0, part.start, part.length));
   }
-  return norm_of_norms(at::cat(norms), p);
+  return gradients;
 }
 
 }  // namespace
 
+double norm_of(const Tensors& tensors, double p) {
+  Tensors norms;
+  for (const at::Tensor& values : tensors) add_run_norms(values.flatten().to(at::kFloat), p, norms);
+  return norms.empty() ? 0 : scaled_norms(at::cat(norms).unsqueeze(0), p).item<double>();
+}
+
+double join_norms(const std::vector<double>& norms, double p) {
+  return scaled_norms(at::tensor(norms).unsqueeze(0), p).item<double>();
+}
+
 GlobalNorm global_norm(const Sharded& model, double p, const std::vector<double>& riders) {
   const Groups& groups = model.groups();
-  std::vector<double> mine{own_norm(model, p), model.history().fingerprint()};
+  std::vector<double> mine{norm_of(counted_gradients(model), p), model.history().fingerprint()};
   mine.insert(mine.end(), riders.begin(), riders.end());
   groups.job.meter()->enter("gather the gradient norm");
   const auto all = all_gather_numbers(groups.job, mine);
@@ -75,7 +81,7 @@ GlobalNorm global_norm(const Sharded& model, double p, const std::vector<double>
     norms.push_back(theirs[0]);
     result.riders.emplace_back(theirs.begin() + 2, theirs.end());
   }
-  result.norm = norm_of_norms(at::tensor(norms), p);
+  result.norm = join_norms(norms, p);
   return result;
 }
 

@@ -6,6 +6,10 @@
 
 namespace farspan {
 
+// The p-norm of all their values; p may be infinity.
+double norm_of(const Tensors& tensors, double p);
+double join_norms(const std::vector<double>& norms, double p);
+
 struct GlobalNorm {
   double norm = 0;  // the same on every rank; not finite if any gradient is not
   std::vector<std::vector<double>> riders;  // by rank of the job

@@ -91,6 +91,7 @@ Bucket::Bucket(std::string name, const std::vector<Parameter*>& parameters, Shar
   // Frozen weights have no optimizer state or gradient, so only level 3 shards anything of theirs.
   if (!trainable_ && settings_.zero < 3) shards_ = Group(groups.shards.meter());
   if (shards_.size() == 1) settings_.zero = 0;
+  settings_.dtype = parameters.front()->dtype.value_or(settings_.dtype);
 
   for (Parameter* parameter : parameters) {
     if (parameter->bucket_ != nullptr) {
@@ -155,15 +156,12 @@ std::vector<Slice> Bucket::slices() const {
       const int64_t count = piece.region.count();
       piece.region.begin = std::clamp<int64_t>(-start, 0, count);
       piece.region.end = std::clamp<int64_t>(segment.shard - start, 0, count);
-      // An empty tensor is in every shard, so that checkpoints know of it.
-      if (piece.region.count() > 0 || count_of(piece.region.shape) == 0) {
-        const int64_t first = std::clamp<int64_t>(start, 0, segment.shard);
-        const auto part = [&](const at::Tensor& shard) {
-          return shard.defined() ? shard.narrow(0, first, piece.region.count()) : shard;
-        };
-        slices.push_back({piece, part(segment.master), part(segment.sum),
-                          uses_[static_cast<int64_t>(slot.parameter->slot_)]});
-      }
+      const int64_t first = std::clamp<int64_t>(start, 0, segment.shard);
+      const auto part = [&](const at::Tensor& shard) {
+        return shard.defined() ? shard.narrow(0, first, piece.region.count()) : shard;
+      };
+      slices.push_back({piece, part(segment.master), part(segment.sum),
+                        uses_[static_cast<int64_t>(slot.parameter->slot_)]});
       start += count;
     }
   }

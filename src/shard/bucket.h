@@ -19,6 +19,8 @@ struct Slice {
   at::Tensor gradient;  // flat, summed over the job; undefined if the parameter is frozen
   at::Tensor uses;      // a scalar: positive if any rank gave the parameter a gradient this step
 
+  // An empty tensor is in every shard, so that checkpoints know of it.
+  bool is_here() const { return piece.region.count() > 0 || count_of(piece.region.shape) == 0; }
   bool has_gradient() const { return gradient.defined() && uses.item<float>() > 0; }
 };
 
@@ -32,14 +34,14 @@ class Bucket {
   // Puts a job on the lane.
   using Submit = std::function<Pending(std::string operation, std::function<void()> job)>;
 
-  // The parameters are all trainable or all frozen.
+  // The parameters have one dtype, and are all trainable or all frozen.
   Bucket(std::string name, const std::vector<Parameter*>& parameters, ShardSettings settings,
          const Groups& groups);
   Bucket(const Bucket&) = delete;
   Bucket& operator=(const Bucket&) = delete;
 
   bool trainable() const { return trainable_; }
-  std::vector<Slice> slices() const;
+  std::vector<Slice> slices() const;  // one for each piece, perhaps of no values
 
   // Starts to make the whole weights current, unless they are or that has begun.
   void start_gather(const Submit& submit);

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <optional>
 #include "plan/piece.h"
 
 namespace farspan {
@@ -36,6 +37,8 @@ class Parameter {
 
   // The fp32 sum in the bucket, for an operation that adds its gradient in place instead.
   at::Tensor gradient() const;
+
+  std::optional<at::ScalarType> dtype;  // of compute, if it has one of its own
 
  private:
   friend class Bucket;

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "comm/group.h"
+#include "comm/lane.h"
 #include "plan/layout.h"
 
 namespace farspan {
@@ -30,7 +31,8 @@ struct Groups {
   Group replicas = job;
   Group shards = job;
   Group copies = job;
-  GroupFactory factory;  // for more
+  GroupFactory factory;        // for more
+  std::shared_ptr<Lane> lane;  // if the replicas' transfers must share one with others
 
   static Groups make(const Layout& layout, const Group& job, const GroupFactory& factory);
 };

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include <set>
 #include "base/error.h"
 #include "plan/buckets.h"
 
@@ -18,42 +19,53 @@ Sharded::Sharded(std::vector<Unit> units, const ShardSettings& settings, Groups 
       submit_([this](const std::string& operation, std::function<void()> job) {
         return submit(operation, std::move(job));
       }),
-      lane_(groups_.job.meter()) {
+      lane_(groups_.lane ? groups_.lane : std::make_shared<Lane>(groups_.job.meter())) {
   if (groups_.shards.size() == 1) settings_.zero = 0;
-  for (Unit& unit : units) units_.push_back({std::move(unit)});
-  make_buckets();
+  std::set<std::pair<bool, std::optional<at::ScalarType>>, std::greater<>> kinds;
+  for (Unit& unit : units) {
+    for (const Parameter* parameter : unit.parameters)
+      kinds.emplace(parameter->trainable(), parameter->dtype);
+    const size_t count = unit.parameters.size();
+    units_.push_back({std::move(unit), std::vector<size_t>(count)});
+  }
+  for (const auto& [trainable, dtype] : kinds) make_buckets(trainable, dtype);
+  std::ranges::copy_if(slices_of_every_piece(), std::back_inserter(slices_), &Slice::is_here);
   lookahead_ = make_lookahead();
 }
 
-void Sharded::make_buckets() {
-  for (UnitState& unit : units_) unit.buckets.resize(unit.parameters.size());
-  for (const bool trainable : {true, false}) {
-    std::vector<std::vector<int64_t>> bytes;
-    std::vector<std::vector<size_t>> places;  // in the unit's list of parameters
-    for (const UnitState& unit : units_) {
-      bytes.emplace_back();
-      places.emplace_back();
-      for (size_t i = 0; i < unit.parameters.size(); ++i) {
-        if (unit.parameters[i]->trainable() != trainable) continue;
-        bytes.back().push_back(unit.parameters[i]->room() * int64_t{sizeof(float)});
-        places.back().push_back(i);
-      }
-    }
-    for (const auto& members : plan_buckets(bytes, settings_.bucket_bytes, settings_.zero < 3)) {
-      BucketState state;
-      std::vector<Parameter*> parameters;
-      for (const auto& [unit, index] : members) {
-        parameters.push_back(units_[unit].parameters[places[unit][index]]);
-        units_[unit].buckets[places[unit][index]] = buckets_.size();
-        if (state.units.empty() || state.units.back() != unit) state.units.push_back(unit);
-      }
-      std::string name = units_[state.units.back()].name;
-      if (state.units.size() > 1) name += " to " + units_[state.units.front()].name;
-      state.bucket = std::make_unique<Bucket>(name, parameters, settings_, groups_);
-      for (Slice& slice : state.bucket->slices()) slices_.push_back(std::move(slice));
-      buckets_.push_back(std::move(state));
+void Sharded::make_buckets(bool trainable, std::optional<at::ScalarType> dtype) {
+  std::vector<std::vector<int64_t>> bytes;
+  std::vector<std::vector<size_t>> places;  // in the unit's list of parameters
+  for (const UnitState& unit : units_) {
+    bytes.emplace_back();
+    places.emplace_back();
+    for (size_t i = 0; i < unit.parameters.size(); ++i) {
+      if (unit.parameters[i]->trainable() != trainable || unit.parameters[i]->dtype != dtype)
+        continue;
+      bytes.back().push_back(unit.parameters[i]->room() * int64_t{sizeof(float)});
+      places.back().push_back(i);
     }
   }
+  for (const auto& members : plan_buckets(bytes, settings_.bucket_bytes, settings_.zero < 3)) {
+    BucketState state;
+    std::vector<Parameter*> parameters;
+    for (const auto& [unit, index] : members) {
+      parameters.push_back(units_[unit].parameters[places[unit][index]]);
+      units_[unit].buckets[places[unit][index]] = buckets_.size();
+      if (state.units.empty() || state.units.back() != unit) state.units.push_back(unit);
+    }
+    std::string name = units_[state.units.back()].name;
+    if (state.units.size() > 1) name += " to " + units_[state.units.front()].name;
+    state.bucket = std::make_unique<Bucket>(name, parameters, settings_, groups_);
+    buckets_.push_back(std::move(state));
+  }
+}
+
+std::vector<Slice> Sharded::slices_of_every_piece() const {
+  std::vector<Slice> slices;
+  for (const BucketState& state : buckets_)
+    std::ranges::move(state.bucket->slices(), std::back_inserter(slices));
+  return slices;
 }
 
 Lookahead Sharded::make_lookahead() const {
@@ -66,12 +78,12 @@ Lookahead Sharded::make_lookahead() const {
 
 Pending Sharded::submit(const std::string& operation, std::function<void()> job) {
   history_.add(operation);
-  if (settings_.lockstep) return lane_.submit(operation, std::move(job));
-  return lane_.submit(operation,
-                      [history = history_, replicas = groups_.replicas, job = std::move(job)] {
-                        history.compare(replicas);
-                        job();
-                      });
+  if (settings_.lockstep) return lane_->submit(operation, std::move(job));
+  return lane_->submit(operation,
+                       [history = history_, replicas = groups_.replicas, job = std::move(job)] {
+                         history.compare(replicas);
+                         job();
+                       });
 }
 
 void Sharded::acquire(int unit, bool backward) {
@@ -126,28 +138,36 @@ void Sharded::arrange_weights() {
 // them. An edge from one to the other makes both run whichever parameters the call used, so the
 // transfers that they launch are the same on every rank.
 
-// Returns the values of the unit's parameters, and then the token for that edge.
-Tensors Sharded::enter(const std::shared_ptr<Call>& call) {
+void Sharded::enter(const std::shared_ptr<Call>& call) {
   const UnitState& unit = units_[call->unit];
   Tensors values = differentiable({anchor_}, [&] {
     Traced traced{{}, {}, [this, call](const Tensors&, const Tensors& gradients) {
                     finish_call(*call, gradients);
                     return Tensors{};
                   }};
-    for (size_t i = 0; i < unit.parameters.size(); ++i) {
-      traced.outputs.push_back(buckets_[unit.buckets[i]].bucket->value_of(*unit.parameters[i]));
-    }
-    traced.outputs.push_back(at::zeros({0}));
+    for (size_t i = 0; i < unit.parameters.size(); ++i)
+      traced.outputs.push_back(value_of(call->unit, i));
+    traced.outputs.push_back(at::empty_like(anchor_));
     return traced;
   });
+  call->token = values.back();
+  call->node = call->token.grad_fn().get();
+  values.pop_back();
   for (size_t i = 0; i < unit.parameters.size(); ++i) {
     if (!unit.parameters[i]->trainable()) values[i] = values[i].detach();
   }
-  return values;
+  call->values = std::move(values);
 }
 
-Tensors Sharded::leave(const std::shared_ptr<Call>& call, const at::Tensor& token,
-                       Tensors outputs) {
+at::Tensor Sharded::value_of(int unit, size_t parameter) const {
+  const UnitState& state = units_[unit];
+  return buckets_[state.buckets[parameter]].bucket->value_of(*state.parameters[parameter]);
+}
+
+Tensors Sharded::leave(const std::shared_ptr<Call>& call, Tensors outputs) {
+  // The call's nodes own it, so it must not own them.
+  const at::Tensor token = std::exchange(call->token, {});
+  call->values.clear();
   const auto is_traced = [](const at::Tensor& t) { return t.defined() && t.requires_grad(); };
   Tensors traced;
   std::ranges::copy_if(outputs, std::back_inserter(traced), is_traced);
@@ -161,9 +181,13 @@ Tensors Sharded::leave(const std::shared_ptr<Call>& call, const at::Tensor& toke
     // New tensors, not views: editing one in place must not cut this node out of the graph.
     for (at::Tensor& output : traced) output = output.tensor_data();
     return Traced{traced, {}, [this, call](const Tensors&, const Tensors& gradients) {
-                    if (!last_) throw Error("a sharded model needs its own backward()");
-                    call->reading = call->reads_in_backward;
-                    if (call->reading) acquire(call->unit, true);
+                    if (observer_ != nullptr) {
+                      observer_->enters(call);
+                    } else if (!last_) {
+                      throw Error("a sharded model needs its own backward()");
+                    } else {
+                      start_call(*call);
+                    }
                     return gradients;
                   }};
   });
@@ -174,38 +198,50 @@ Tensors Sharded::leave(const std::shared_ptr<Call>& call, const at::Tensor& toke
   return outputs;
 }
 
+std::shared_ptr<Call> Sharded::open(int unit, bool reads_in_backward) {
+  groups_.job.meter()->activity->tick();
+  acquire(unit, false);
+  auto call = std::make_shared<Call>(Call{.unit = unit, .reads_in_backward = reads_in_backward});
+  enter(call);
+  return call;
+}
+
+Tensors Sharded::close(const std::shared_ptr<Call>& call, Tensors outputs) {
+  for (at::Tensor& output : outputs) {
+    const auto holds = [&](size_t index) { return buckets_[index].bucket->lends(output); };
+    if (output.defined() && std::ranges::any_of(units_[call->unit].buckets, holds))
+      output = output.clone();
+  }
+  release(call->unit);
+  return leave(call, std::move(outputs));
+}
+
 Tensors Sharded::run(int unit, const Tensors& inputs, const TensorFunction& function,
                      Backward backward) {
   const std::vector<Parameter*>& parameters = units_.at(unit).parameters;
-  groups_.job.meter()->activity->tick();
-  acquire(unit, false);
-  const auto call = std::make_shared<Call>(Call{unit, backward != Backward::kNeedsNothing});
-  Tensors arguments = enter(call);
-  const at::Tensor token = arguments.back();
-  arguments.pop_back();
+  const std::shared_ptr<Call> call = open(unit, backward != Backward::kNeedsNothing);
+  Tensors arguments = std::move(call->values);
   arguments.insert(arguments.end(), inputs.begin(), inputs.end());
-
   const TensorFunction with_weights = [parameters, function](const Tensors& all) {
     const auto first_input = all.begin() + std::ssize(parameters);
     const Loan loan(parameters, {all.begin(), first_input});
     return function({first_input, all.end()});
   };
-  Tensors outputs = backward == Backward::kRecomputes ? recomputed(arguments, with_weights)
-                                                      : with_weights(arguments);
-  for (at::Tensor& output : outputs) {
-    const auto holds = [&](size_t index) { return buckets_[index].bucket->lends(output); };
-    if (output.defined() && std::ranges::any_of(units_[unit].buckets, holds))
-      output = output.clone();
-  }
-  release(unit);
-  return leave(call, token, std::move(outputs));
+  return close(call, backward == Backward::kRecomputes ? recomputed(arguments, with_weights)
+                                                       : with_weights(arguments));
+}
+
+void Sharded::start_call(Call& call) {
+  call.reading = call.reads_in_backward;
+  if (call.reading) acquire(call.unit, true);
 }
 
 void Sharded::finish_call(Call& call, const Tensors& gradients) {
   UnitState& unit = units_[call.unit];
-  for (size_t i = 0; i < unit.parameters.size(); ++i) {
+  for (size_t i = 0; i < std::min(gradients.size(), unit.parameters.size()); ++i) {
     if (gradients[i].defined()) unit.parameters[i]->gradient().add_(gradients[i]);
   }
+  if (observer_ != nullptr) observer_->leaves(call);
   unit.visited = true;
   groups_.job.meter()->activity->tick();
   if (std::exchange(call.open, false)) unit.open_calls = std::max(0, unit.open_calls - 1);
@@ -216,7 +252,8 @@ void Sharded::finish_call(Call& call, const Tensors& gradients) {
 void Sharded::send_ready(bool everything) {
   if (settings_.once_a_step && !last_.value_or(false)) return;
   const auto finished = [&](int unit) {
-    return units_[unit].visited && units_[unit].open_calls == 0;
+    return units_[unit].visited &&
+           (observer_ != nullptr ? !observer_->expects(unit) : units_[unit].open_calls == 0);
   };
   for (BucketState& state : buckets_) {
     if (state.sent || !state.bucket->trainable()) continue;
@@ -243,9 +280,18 @@ void Sharded::send_ready(bool everything) {
 }
 
 void Sharded::backward(const at::Tensor& output, bool last, const at::Tensor& gradient) {
+  begin_backward(last);
+  if (output.defined() && output.requires_grad()) output.backward(gradient);
+  end_backward();
+}
+
+void Sharded::begin_backward(bool last) {
   last_ = last;
   horizon_ = last ? Lookahead::Horizon::kPass : Lookahead::Horizon::kNextPass;
-  if (output.defined() && output.requires_grad()) output.backward(gradient);
+}
+
+void Sharded::end_backward() {
+  const bool last = last_.value_or(true);
   // A rank that ran no unit still owes the others its part of their gathers.
   if (!gathers_by_unit()) gather_everything();
   send_ready(true);

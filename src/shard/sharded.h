@@ -21,6 +21,29 @@ enum class Backward : uint8_t {
   kNeedsNothing,  // reads no weight, as a table look-up's does not
 };
 
+// One run of a unit.
+struct Call {
+  int unit = 0;
+  Tensors values;  // of the unit's parameters, until the call is closed
+  at::Tensor token;
+  void* node = nullptr;  // the autograd node that ends its backward
+  bool reads_in_backward = false;
+  bool reading = false;
+  bool open = false;            // its backward has not run
+  std::shared_ptr<void> owner;  // lives as long as the call's graph
+};
+
+// For a backward that someone else starts, with Tensor::backward().
+class BackwardObserver {
+ public:
+  virtual ~BackwardObserver() = default;
+  // Calls start_call(); and before the first, begin_backward(), with end_backward() to follow.
+  virtual void enters(const std::shared_ptr<Call>& call) = 0;
+  virtual void leaves(const Call& call) = 0;
+  // Whether the running backward may yet give the unit more gradients.
+  virtual bool expects(int unit) const = 0;
+};
+
 // A model's units under data parallelism, at any ZeRO level. Gradients are sums over replicas.
 //
 // A step is any number of run() and backward(), the last backward() saying so; then the optimizer
@@ -42,6 +65,16 @@ class Sharded {
   // `output` is a loss, or else has a `gradient`; it may be undefined if nothing is left to run.
   void backward(const at::Tensor& output, bool last, const at::Tensor& gradient = {});
 
+  // The parts of run() and backward(), for a caller that has only hooks before and after them.
+  void observe(BackwardObserver& observer) { observer_ = &observer; }
+  std::shared_ptr<Call> open(int unit, bool reads_in_backward);
+  Tensors close(const std::shared_ptr<Call>& call, Tensors outputs);
+  void begin_backward(bool last);
+  void start_call(Call& call);
+  void finish_call(Call& call, const Tensors& gradients = {});
+  void end_backward();
+  at::Tensor value_of(int unit, size_t parameter) const;  // while the unit is being read
+
   // Starts to fetch all whole weights that are not current. run() does so unless they come and go
   // unit by unit; a replica that may have nothing to run calls it first.
   void gather_everything();
@@ -50,6 +83,7 @@ class Sharded {
   void rest();
 
   const std::vector<Slice>& slices() const { return slices_; }
+  std::vector<Slice> slices_of_every_piece() const;
   void masters_changed();
   void clear_gradients();
 
@@ -78,14 +112,7 @@ class Sharded {
     bool sent = false;  // in the backward that is running
   };
 
-  struct Call {
-    int unit = 0;
-    bool reads_in_backward = false;
-    bool reading = false;
-    bool open = false;
-  };
-
-  void make_buckets();
+  void make_buckets(bool trainable, std::optional<at::ScalarType> dtype);
   Lookahead make_lookahead() const;
   Pending submit(const std::string& operation, std::function<void()> job);
 
@@ -94,9 +121,8 @@ class Sharded {
   void release(int unit);
   void arrange_weights();
 
-  Tensors enter(const std::shared_ptr<Call>& call);
-  Tensors leave(const std::shared_ptr<Call>& call, const at::Tensor& token, Tensors outputs);
-  void finish_call(Call& call, const Tensors& gradients);
+  void enter(const std::shared_ptr<Call>& call);
+  Tensors leave(const std::shared_ptr<Call>& call, Tensors outputs);
   void send_ready(bool everything);
   void sum_shared_pieces() const;
 
@@ -114,8 +140,9 @@ class Sharded {
   std::deque<Bucket*> reducing_;
   int64_t peak_gathered_ = 0;
 
+  BackwardObserver* observer_ = nullptr;
   Bucket::Submit submit_;
-  Lane lane_;
+  std::shared_ptr<Lane> lane_;
 };
 
 }  // namespace farspan

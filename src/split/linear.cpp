@@ -12,23 +12,64 @@
 namespace farspan {
 namespace {
 
-Tensors operands(const Linear& linear, const at::Tensor& input) {
-  Tensors tensors{input, linear.weight->value()};
-  if (linear.bias) tensors.push_back(linear.bias->value());
+Tensors operands(const LinearValues& linear, const at::Tensor& input) {
+  Tensors tensors{input, linear.weight};
+  if (linear.bias.defined()) tensors.push_back(linear.bias);
   return tensors;
 }
 
-at::Tensor project(const at::Tensor& input, const at::Tensor& weight, const Parameter* bias,
-                   at::Tensor output) {
-  return bias != nullptr ? at::addmm_out(output, bias->value(), input, weight.t())
-                         : at::mm_out(output, input, weight.t());
+at::Tensor empty_rows(const at::Tensor& like, int64_t rows, int64_t features) {
+  Shape shape = like.sizes().vec();
+  shape.front() = rows;
+  shape.back() = features;
+  return like.new_empty(shape);
 }
 
-void add_bias_gradient(const Linear& linear, const at::Tensor& gradient) {
-  if (linear.bias && linear.bias->trainable()) {
-    linear.bias->gradient().add_(gradient.sum(0, false, at::kFloat));
+// input matrix + bias, into the contiguous `output`.
+at::Tensor multiply(const at::Tensor& input, const at::Tensor& matrix, const at::Tensor& bias,
+                    const at::Tensor& output) {
+  at::Tensor flat = output.flatten(0, -2);
+  if (bias.defined()) {
+    at::addmm_out(flat, bias, input.flatten(0, -2), matrix);
+  } else {
+    at::mm_out(flat, input.flatten(0, -2), matrix);
   }
+  return output;
 }
+
+// Takes a linear's own gradients in one backward.
+class Learner {
+ public:
+  explicit Learner(const LinearValues& linear)
+      : home_(linear.home),
+        weight_(c10::GradMode::is_enabled() && linear.weight.requires_grad()),
+        bias_(linear.bias.defined() && linear.bias.requires_grad()) {}
+
+  bool learns_weight() const { return weight_; }
+
+  // For the input, the weight and the bias; the first is left to the caller.
+  Tensors start(const at::Tensor& weight) const {
+    Tensors result(3);
+    if (weight_ && home_ == nullptr) result[1] = weight.new_zeros(weight.sizes(), at::kFloat);
+    return result;
+  }
+
+  void add_weight(Tensors& result, const at::Tensor& gradient, const at::Tensor& input) const {
+    add_weight_gradient(home_ != nullptr ? home_->weight->gradient() : result[1],
+                        gradient.flatten(0, -2), input.flatten(0, -2));
+  }
+
+  void add_bias(Tensors& result, const at::Tensor& gradient) const {
+    if (!bias_) return;
+    result[2] = gradient.flatten(0, -2).sum(0, false, at::kFloat);
+    if (home_ != nullptr) home_->bias->gradient().add_(std::exchange(result[2], {}));
+  }
+
+ private:
+  const Linear* home_;
+  bool weight_;
+  bool bias_;
+};
 
 // A column linear's whole input, gathered a second time for its weight's gradient.
 class SecondGather {
@@ -64,73 +105,73 @@ void add_weight_gradient(const at::Tensor& sum, const at::Tensor& gradient,
   }
 }
 
-at::Tensor column_linear(TensorGroup& group, const Linear& linear, const at::Tensor& shard,
+at::Tensor column_linear(TensorGroup& group, const LinearValues& linear, const at::Tensor& shard,
                          int64_t rows) {
-  const bool learns = linear.weight->trainable() && c10::GradMode::is_enabled();
+  const Learner learner(linear);
   std::shared_ptr<SecondGather> again;
-  if (learns && group.size() > 1 && !group.settings().keep_inputs) {
+  if (learner.learns_weight() && group.size() > 1 && !group.settings().keep_inputs) {
     again = std::make_shared<SecondGather>(group, shard, rows);
     if (group.settings().overlap) group.early_gather = [again] { again->start_early(); };
   }
-
-  const auto backward = [&group, &linear, again, rows, learns, passes_on = shard.requires_grad()](
+  const auto backward = [&group, learner, again, rows, passes_on = shard.requires_grad()](
                             const Tensors& saved, const Tensors& gradients) {
     const at::Tensor& weight = saved[0];
     const at::Tensor& gradient = gradients[0];
     if (again) again->start(saved[1]);
+    Tensors result = learner.start(weight);
     const auto learn = [&] {
-      add_bias_gradient(linear, gradient);
-      if (!learns) return;
-      add_weight_gradient(linear.weight->gradient(), gradient, again ? again->take() : saved[1]);
+      learner.add_bias(result, gradient);
+      if (learner.learns_weight())
+        learner.add_weight(result, gradient, again ? again->take() : saved[1]);
     };
-    if (!passes_on) {
+    const auto term = [&](Interval part, bool) {
+      return multiply(rows_of(gradient, part), weight, {},
+                      empty_rows(gradient, part.length, weight.size(1)));
+    };
+    if (passes_on) {
+      result[0] = group.sum_rows(rows, term, learn);
+    } else {
       learn();
-      return Tensors{};
     }
-    const auto term = [&](Interval part, bool) { return at::mm(rows_of(gradient, part), weight); };
-    return Tensors{group.sum_rows(rows, term, learn)};
+    return result;
   };
-
   return differentiable(operands(linear, shard), [&] {
-    const at::Tensor& weight = linear.weight->value();
     const Gathering input = group.start_gather(shard, rows);
-    const at::Tensor output = at::empty({rows, weight.size(0)}, shard.options());
+    const at::Tensor output = empty_rows(shard, rows, linear.weight.size(0));
     input.for_each([&](Interval part, const at::Tensor& values) {
-      project(values, weight, linear.bias.get(), rows_of(output, part));
+      multiply(values, linear.weight.t(), linear.bias, rows_of(output, part));
     });
-    Tensors saved{weight};
-    if (learns) saved.push_back(again ? shard : input.wait());
+    Tensors saved{linear.weight};
+    if (learner.learns_weight()) saved.push_back(again ? shard : input.wait());
     return Traced{{output}, saved, backward};
   })[0];
 }
 
-at::Tensor row_linear(TensorGroup& group, const Linear& linear, const at::Tensor& input) {
+at::Tensor row_linear(TensorGroup& group, const LinearValues& linear, const at::Tensor& input) {
   const int64_t rows = input.size(0);
-  const bool learns = linear.weight->trainable();
-  const auto backward = [&group, &linear, rows, learns,
+  const Learner learner(linear);
+  const auto backward = [&group, learner, rows,
                          early_gather = std::exchange(group.early_gather, nullptr)](
                             const Tensors& saved, const Tensors& gradients) {
     const at::Tensor& weight = saved[0];
     const Gathering gradient = group.start_gather(gradients[0], rows);
     if (early_gather) early_gather();
-    add_bias_gradient(linear, gradients[0]);
-    const at::Tensor passed = at::empty({rows, weight.size(1)}, weight.options());
+    Tensors result = learner.start(weight);
+    learner.add_bias(result, gradients[0]);
+    result[0] = empty_rows(gradients[0], rows, weight.size(1));
     gradient.for_each([&](Interval part, const at::Tensor& values) {
-      at::Tensor out = rows_of(passed, part);
-      at::mm_out(out, values, weight);
-      if (learns) add_weight_gradient(linear.weight->gradient(), values, rows_of(saved[1], part));
+      multiply(values, weight, {}, rows_of(result[0], part));
+      if (learner.learns_weight()) learner.add_weight(result, values, rows_of(saved[1], part));
     });
-    return Tensors{passed};
+    return result;
   };
-
   return differentiable(operands(linear, input), [&] {
-    const at::Tensor& weight = linear.weight->value();
     const at::Tensor output = group.sum_rows(rows, [&](Interval part, bool own) {
-      return project(rows_of(input, part), weight, own ? linear.bias.get() : nullptr,
-                     at::empty({part.length, weight.size(0)}, input.options()));
+      return multiply(rows_of(input, part), linear.weight.t(), own ? linear.bias : at::Tensor(),
+                      empty_rows(input, part.length, linear.weight.size(0)));
     });
-    Tensors saved{weight};
-    if (learns) saved.push_back(input);
+    Tensors saved{linear.weight};
+    if (learner.learns_weight()) saved.push_back(input);
     return Traced{{output}, saved, backward};
   })[0];
 }

@@ -36,9 +36,9 @@ const at::Tensor& Gathering::wait() const {
   return whole_;
 }
 
-TensorGroup::TensorGroup(Group group, SplitSettings settings)
-    : group_(std::move(group)), settings_(std::move(settings)) {
-  if (size() > 1) lane_ = std::make_unique<Lane>(group_.meter());
+TensorGroup::TensorGroup(Group group, SplitSettings settings, std::shared_ptr<Lane> lane)
+    : group_(std::move(group)), settings_(std::move(settings)), lane_(std::move(lane)) {
+  if (size() > 1 && !lane_) lane_ = std::make_shared<Lane>(group_.meter());
 }
 
 int64_t TensorGroup::rounds(int64_t rows) const {

@@ -42,7 +42,9 @@ class Gathering {
 // micro-batch, along dimension 0). Any number of rows works; a rank may have none.
 class TensorGroup {
  public:
-  explicit TensorGroup(Group group = Group(), SplitSettings settings = {});
+  // With no `lane`, it makes its own.
+  explicit TensorGroup(Group group = Group(), SplitSettings settings = {},
+                       std::shared_ptr<Lane> lane = nullptr);
 
   int rank() const { return group_.rank(); }
   int size() const { return group_.size(); }
@@ -74,7 +76,7 @@ class TensorGroup {
 
   Group group_;
   SplitSettings settings_;
-  std::unique_ptr<Lane> lane_;
+  std::shared_ptr<Lane> lane_;
 };
 
 inline at::Tensor rows_of(const at::Tensor& whole, Interval rows) {

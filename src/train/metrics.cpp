@@ -32,7 +32,8 @@ MetricFields fields_of(const StepMetrics& metrics) {
                       {"state_bytes", metrics.state_bytes},
                       {"activation_bytes", metrics.activation_bytes}};
   if (metrics.in_flight) fields.emplace_back("in_flight", *metrics.in_flight);
-  fields.insert(fields.end(), metrics.wires.begin(), metrics.wires.end());
+  fields.insert(fields.end(), metrics.wire_bytes.begin(), metrics.wire_bytes.end());
+  fields.insert(fields.end(), metrics.wire_errors.begin(), metrics.wire_errors.end());
   if (metrics.eval_loss) fields.emplace_back("eval_loss", *metrics.eval_loss);
   return fields;
 }

@@ -33,7 +33,9 @@ struct StepMetrics {
 
   std::optional<int64_t> in_flight;  // in a pipeline
 
-  std::map<std::string, double> wires;  // by field: bytes and errors of those that carried values
+  // By field, for each wire that carried values; errors only if it is narrow.
+  std::map<std::string, double> wire_bytes;
+  std::map<std::string, double> wire_errors;
 };
 
 // The numbers of a line but the step, by name, in order.

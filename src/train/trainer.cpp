@@ -57,8 +57,9 @@ void add_costs(StepMetrics& metrics, const Statistics& job) {
   for (size_t i = 0; i < kWireFields.size(); ++i) {
     const std::string name = kWireFields[i];
     const size_t first = kWires + 3 * i;
-    if (at(first + 1) > 0) metrics.wires[name + "_error"] = std::sqrt(at(first) / at(first + 1));
-    if (at(first + 2) > 0) metrics.wires[name + "_bytes"] = at(first + 2);
+    if (at(first + 1) > 0)
+      metrics.wire_errors[name + "_error"] = std::sqrt(at(first) / at(first + 1));
+    if (at(first + 2) > 0) metrics.wire_bytes[name + "_bytes"] = at(first + 2);
   }
 }
 

@@ -12,8 +12,11 @@ std::vector<Texts> plain_read_csv(const std::string& text, char delimiter, size_
   size_t column = 0;
   for (size_t i = 0; i < text.size(); ++i) {
     std::string& cell = columns.at(column).emplace_back();
-    if (text[i] == '"') {
-      for (++i; text.at(i) != '"' || text.at(++i) == '"'; ++i) cell += text[i];
+    while (text.at(i) == '"') {
+      const size_t close = text.find('"', i + 1);
+      cell += text.substr(i + 1, close - i - 1);
+      i = close + 1;
+      if (text.at(i) == '"') cell += '"';
     }
     for (; text.at(i) != delimiter && text[i] != '\n'; ++i) cell += text[i];
     EXPECT_EQ(text[i] == '\n', column + 1 == width);
@@ -106,7 +109,7 @@ TEST_F(Table, ThatIsBadIsNamedByLine) {
       {start + "a,\"b\nc,d\n", "line 4: a quote in this row is never closed"},
       {start + "\"Hi\" he said,b\n", "line 4: text follows the closing quote of cell 1"},
       {start + "caf\xe9,b\n", "line 4: the text is not valid UTF-8"},
-      {"input_ids\n\n1 2\n", "line 3: \"input_ids\" is \"1 2\"; it must be a list"},
+      {"input_ids\n\n1 2\n", R"(line 3: "input_ids" is "1 2"; it must be a list)"},
       {"Title\nquestion;answer\nq;a\n", R"(line 2: the header has only "question" and "answer")"},
       {"type,content\ntext,hello\nimage,a.png\n", R"(line 1: the header has only "type")"},
       {"text,id,text\na,1,b\n", R"(line 1: two columns are named "text")"},

@@ -112,7 +112,7 @@ TEST_F(Pipelines, ANanInTheCloudSkipsTheStepAtBothSites) {
 TEST_F(Pipelines, NarrowActivationsStayNearExactAndReportTheirError) {
   const Trained exact = train(recipe_of({1}, {1}, "--steps 1"));
   const Trained narrow = train(recipe_of({1}, {1}, "--steps 1 --wire 8bit"));
-  const double error = narrow.steps[0].wires.at("activation_wire_error");
+  const double error = narrow.steps[0].wire_errors.at("activation_wire_error");
   EXPECT_GT(error, 0);
   EXPECT_LT(error, 4 * wire_rounding(Wire::kInt8));  // a block's peak is some 3 deviations
   EXPECT_NEAR(narrow.steps[0].loss, exact.steps[0].loss, error * exact.steps[0].loss);

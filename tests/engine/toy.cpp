@@ -119,7 +119,11 @@ double train_toy_rank(const ToyJob& job, const Rank& rank, std::vector<StatePart
     model.clear_gradients();
   }
   if (job.after) job.after(rank, model, optimizer);
-  state = snapshot(optimizer.state());
+  state = optimizer.state();
+  for (const Slice& slice : model.slices()) {
+    if (!slice.gradient.defined()) state.push_back({slice.piece, Role::kWeight, slice.master});
+  }
+  state = snapshot(std::move(state));
   return norm;
 }
 

@@ -194,11 +194,11 @@ TEST_F(Training, Bf16StaysNearFp32) {
 TEST_F(Training, NarrowWiresStayNearExactAndReportTheirErrors) {
   const Trained exact = train({4, "--steps 1 --tp 2 --zero 3"});
   const Trained narrow = train({4, "--steps 1 --tp 2 --zero 3 --wire 8bit"});
-  EXPECT_TRUE(exact.steps[0].wires.empty());
+  EXPECT_TRUE(exact.steps[0].wire_errors.empty());
   EXPECT_LT(relative_distance(narrow, exact),
             wire_rounding(Wire::kFp8) + kRootOfRoundings * wire_rounding(Wire::kInt8));
-  EXPECT_EQ(narrow.steps[0].wires.size(), 3U);
-  for (const auto& [field, error] : narrow.steps[0].wires) {
+  EXPECT_EQ(narrow.steps[0].wire_errors.size(), 3U);
+  for (const auto& [field, error] : narrow.steps[0].wire_errors) {
     EXPECT_GT(error, 0) << field;
     EXPECT_LT(error, wire_rounding(Wire::kFp8)) << field;
   }

@@ -1,0 +1,36 @@
+"""Your own model under ZeRO-3 with 8-bit wires.
+
+torchrun --nproc-per-node 2 examples/python/train.py out/example
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import farspan
+
+folder = Path(sys.argv[1])
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+blocks = [nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(3)]
+model = farspan.shard(nn.Sequential(*blocks, nn.Linear(64, 1)), zero=3, wire="8bit")
+optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+if folder.exists():
+    farspan.load(folder, model, optimizer)
+
+torch.manual_seed(1 + dist.get_rank())
+for step in range(101):
+    inputs = torch.randn(32, 64)
+    loss = nn.functional.mse_loss(model(inputs), inputs[:, :4].sum(1, keepdim=True))
+    loss.backward()
+    farspan.clip_grad_norm_(model, 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    if dist.get_rank() == 0 and step % 50 == 0:
+        print(f"step {step}  loss {loss.item():.4f}")
+
+farspan.save(folder, model, optimizer)
+dist.destroy_process_group()

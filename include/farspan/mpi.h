@@ -1,0 +1,15 @@
+#pragma once
+
+#include <mpi.h>
+
+#include "farspan/group.h"
+
+namespace farspan {
+inline namespace v1 {
+
+// Collective. The group has a duplicate of `communicator`. MPI must have been started with
+// MPI_THREAD_MULTIPLE. Link farspan::mpi.
+Group group_from_mpi(MPI_Comm communicator);
+
+}  // namespace v1
+}  // namespace farspan

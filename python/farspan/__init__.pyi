@@ -1,0 +1,16 @@
+from farspan._collectives import all_gather as all_gather
+from farspan._collectives import all_reduce as all_reduce
+from farspan._collectives import fp8_hook as fp8_hook
+from farspan._collectives import reduce_scatter as reduce_scatter
+from farspan._saving import full_state_dict as full_state_dict
+from farspan._saving import load as load
+from farspan._saving import save as save
+from farspan._shard import clip_grad_norm_ as clip_grad_norm_
+from farspan._shard import shard as shard
+from farspan._tensor_parallel import ColumnParallelLinear as ColumnParallelLinear
+from farspan._tensor_parallel import RowParallelLinear as RowParallelLinear
+from farspan._tensor_parallel import all_gather_sequence as all_gather_sequence
+from farspan._tensor_parallel import gather_sequence as gather_sequence
+from farspan._tensor_parallel import mark_replicated as mark_replicated
+from farspan._tensor_parallel import reduce_scatter_sequence as reduce_scatter_sequence
+from farspan._tensor_parallel import scatter_sequence as scatter_sequence

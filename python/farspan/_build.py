@@ -1,0 +1,30 @@
+"""The extension belongs to the PyTorch that it was compiled against."""
+
+import importlib.metadata
+from pathlib import Path
+
+_REBUILD = (
+    "install Farspan again with "
+    "`pip install --no-build-isolation --no-cache-dir --force-reinstall --no-deps`"
+)
+
+
+def load_extension() -> None:
+    """Raises ImportError, with the remedy, unless farspan._core can be used."""
+    import torch  # noqa: F401, it loads the libraries that the extension needs
+
+    installed = importlib.metadata.version("torch")
+    # From a file, since loading the extension beside another PyTorch may already crash.
+    record = Path(__file__).with_name("_torch_version.txt")
+    if not record.exists():
+        raise ImportError(
+            "Farspan's extension has not been built; run `make build`, or pip install"
+        )
+    built = record.read_text().strip()
+    if built != installed:
+        raise ImportError(f"Farspan was built for PyTorch {built}, not {installed}; {_REBUILD}")
+    try:
+        importlib.import_module("farspan._core")
+    except ImportError as error:
+        problem = f"Farspan's extension does not load with PyTorch {installed} ({error})"
+        raise ImportError(f"{problem}; {_REBUILD}") from None

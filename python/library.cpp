@@ -1,0 +1,171 @@
+#include "library.h"
+
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "base/error.h"
+#include "library/layers.h"
+#include "library/saving.h"
+
+namespace farspan {
+namespace {
+
+namespace py = pybind11;
+using NoGil = py::call_guard<py::gil_scoped_release>;
+using Optional = std::optional<at::Tensor>;
+using TeamPointer = std::shared_ptr<Team>;
+
+// A Python function for any thread. What it raises becomes an Error.
+template <typename Result, typename... Arguments>
+std::function<Result(Arguments...)> callable(py::object function) {
+  return [held = hold(std::move(function))](Arguments... arguments) {
+    const py::gil_scoped_acquire gil;
+    try {
+      return (*held)(arguments...).template cast<Result>();
+    } catch (const py::error_already_set& error) {
+      throw Error("{}", error.what());
+    }
+  };
+}
+
+void bind_team(py::module_& module) {
+  py::class_<Team, TeamPointer>(module, "Team")
+      .def(py::init([](py::handle backend) {
+        if (backend.is_none()) return std::make_shared<Team>();
+        const auto held =
+            c10::intrusive_ptr<c10d::Backend>::reclaim_copy(backend.cast<c10d::Backend*>());
+        const py::gil_scoped_release no_gil;
+        return std::make_shared<Team>(held);
+      }))
+      .def(
+          "all_reduce",
+          [](const Team& team, const at::Tensor& values, const std::string& wire) {
+            team.all_reduce(values, wire_for(wire, Cargo::kGradients));
+          },
+          NoGil())
+      .def(
+          "all_gather",
+          [](const Team& team, const at::Tensor& rows, const std::string& wire) {
+            return team.all_gather(rows, wire_for(wire, Cargo::kWeights));
+          },
+          NoGil())
+      .def(
+          "reduce_scatter",
+          [](const Team& team, const at::Tensor& values, const std::string& wire) {
+            return team.reduce_scatter(values, wire_for(wire, Cargo::kGradients));
+          },
+          NoGil())
+      .def("start_fp8_mean",
+           [](const Team& team, Tensors gradients, py::object done) {
+             team.start_mean(std::move(gradients), Wire::kFp8,
+                             callable<void, const std::string&>(std::move(done)));
+           })
+      .def("own_part", own_part, NoGil())
+      .def("sum_gradients_of", sum_gradients_over);
+}
+
+void bind_layers(py::module_& module) {
+  py::class_<Sequence>(module, "Sequence")
+      .def(py::init([](TeamPointer team, int64_t dimension, const std::string& wire) {
+        return Sequence{std::move(team), dimension, wire_for(wire, Cargo::kActivations)};
+      }))
+      .def("scatter", &Sequence::scatter, NoGil())
+      .def("gather", &Sequence::gather, NoGil())
+      .def("all_gather", &Sequence::all_gather, NoGil())
+      .def("reduce_scatter", &Sequence::reduce_scatter, NoGil())
+      .def(
+          "column_linear",
+          [](const Sequence& sequence, const at::Tensor& shard, const at::Tensor& weight,
+             const Optional& bias, std::optional<int64_t> length) {
+            return sequence.column_linear(shard, weight, bias.value_or(at::Tensor()), length);
+          },
+          NoGil())
+      .def(
+          "row_linear",
+          [](const Sequence& sequence, const at::Tensor& input, const at::Tensor& weight,
+             const Optional& bias) {
+            return sequence.row_linear(input, weight, bias.value_or(at::Tensor()));
+          },
+          NoGil());
+  module.def(
+      "clip",
+      [](const std::vector<std::pair<at::Tensor, bool>>& parameters, double limit, double p,
+         const Team* tensor) {
+        std::vector<Stepped> all;
+        all.reserve(parameters.size());
+        for (const auto& [values, split] : parameters) all.push_back({values, false, split});
+        return clip_gradients(all, limit, p, nullptr, tensor);
+      },
+      NoGil());
+}
+
+using WeightRow = std::tuple<std::string, int, at::Tensor, at::Tensor, std::optional<int64_t>>;
+
+std::shared_ptr<Wrapper> wrap(const std::vector<std::string>& units,
+                              const std::vector<WeightRow>& rows, int zero, std::string wire,
+                              TeamPointer replicas, TeamPointer tensor, py::object on_loan,
+                              py::object buffers) {
+  Wrapper::Settings settings{zero,
+                             std::move(wire),
+                             std::move(replicas),
+                             std::move(tensor),
+                             callable<void, int, bool>(std::move(on_loan)),
+                             callable<Tensors>(std::move(buffers))};
+  std::vector<Wrapper::Weight> weights;
+  weights.reserve(rows.size());
+  for (const auto& [name, unit, leaf, shard, split] : rows)
+    weights.push_back({name, unit, leaf, shard, split});
+  const py::gil_scoped_release no_gil;
+  return Wrapper::make(units, std::move(weights), std::move(settings));
+}
+
+void bind_wrapper(py::module_& module) {
+  [[maybe_unused]] const py::class_<Call, std::shared_ptr<Call>> call(module, "Call");
+  py::class_<Wrapper, std::shared_ptr<Wrapper>>(module, "Wrapper")
+      .def(py::init(&wrap))
+      .def("open", &Wrapper::open, NoGil())
+      .def("close", &Wrapper::close, NoGil())
+      .def("set_sync", &Wrapper::set_sync)
+      .def("clip", &Wrapper::clip, NoGil())
+      .def(
+          "rest", [](Wrapper& model, const std::string& purpose) { model.rest(purpose.c_str()); },
+          NoGil())
+      .def("whole", whole_weight, NoGil())
+      .def(
+          "save",
+          [](Wrapper& model, const fs::path& folder, decltype(Extras::moments) moments,
+             std::string notes) {
+            save_wrapped(model, folder, {std::move(moments), std::move(notes)});
+          },
+          NoGil())
+      .def("load", [](Wrapper& model, const fs::path& folder) {
+        const Extras extras = [&] {
+          const py::gil_scoped_release no_gil;
+          return load_wrapped(model, folder);
+        }();
+        return std::pair(extras.moments, py::bytes(extras.notes));
+      });
+}
+
+}  // namespace
+
+void bind_library(py::module_& module) {
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): as pybind11 declares it
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const InputError& error) {
+      PyErr_SetString(PyExc_ValueError, error.what());
+    } catch (const c10::Error& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
+    }
+  });
+  bind_team(module);
+  bind_layers(module);
+  bind_wrapper(module);
+}
+
+}  // namespace farspan

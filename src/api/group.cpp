@@ -1,0 +1,32 @@
+#include "api/access.h"
+
+namespace farspan {
+inline namespace v1 {
+
+Group::Group() : team_(std::make_shared<Team>()) {}
+
+Group::Group(const c10::intrusive_ptr<c10d::Backend>& backend)
+    : team_(std::make_shared<Team>(backend)) {}
+
+int Group::rank() const {
+  return team_->rank();
+}
+
+int Group::size() const {
+  return team_->size();
+}
+
+void all_reduce(const Group& group, const at::Tensor& values, const std::string& wire) {
+  Access::team(group)->all_reduce(values, wire_for(wire, Cargo::kGradients));
+}
+
+at::Tensor all_gather(const Group& group, const at::Tensor& rows, const std::string& wire) {
+  return Access::team(group)->all_gather(rows, wire_for(wire, Cargo::kWeights));
+}
+
+at::Tensor reduce_scatter(const Group& group, const at::Tensor& values, const std::string& wire) {
+  return Access::team(group)->reduce_scatter(values, wire_for(wire, Cargo::kGradients));
+}
+
+}  // namespace v1
+}  // namespace farspan

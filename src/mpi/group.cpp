@@ -1,0 +1,14 @@
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "farspan/mpi.h"
+#include "mpi/backend.h"
+
+namespace farspan {
+inline namespace v1 {
+
+Group group_from_mpi(MPI_Comm communicator) {
+  return Group(make_mpi_backend(communicator));
+}
+
+}  // namespace v1
+}  // namespace farspan

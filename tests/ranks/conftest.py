@@ -1,0 +1,30 @@
+import os
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _job():
+    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[0, 1, 2, 3])
+def zero(request):
+    return request.param
+
+
+@pytest.fixture
+def folder(request):
+    """The same on every rank."""
+    return Path(os.environ["SHARED_FOLDER"], request.node.name)

@@ -1,0 +1,163 @@
+"""Parallel linears, sequence operators, coded collectives and the hook for DDP."""
+
+import copy
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from plain import WIDTH, Blocks, noise, sgd
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import farspan
+
+BOUNDS = {"exact": 1e-6, "bf16": 2**-8, "fp8": 2**-4, "int8": 1 / 254, "8bit": 2**-4}
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(WIDTH, WIDTH)
+        self.norm, self.up, self.down = (
+            nn.LayerNorm(WIDTH),
+            nn.Linear(WIDTH, 11),
+            nn.Linear(11, WIDTH),
+        )
+        self.split = None
+
+    def middle(self, hidden):
+        return hidden + self.down(self.up(self.norm(hidden)).tanh())
+
+    def forward(self, hidden):
+        hidden = self.first(hidden)
+        if self.split is None:
+            return self.middle(hidden).square().mean()
+        hidden = checkpoint(
+            self.middle, farspan.scatter_sequence(hidden, **self.split), use_reentrant=False
+        )
+        return farspan.gather_sequence(hidden, **self.split).square().mean()
+
+    def parallel(self, **options):
+        model = copy.deepcopy(self)
+        model.split = options
+        model.up = farspan.ColumnParallelLinear.from_linear(model.up, **options)
+        model.down = farspan.RowParallelLinear.from_linear(model.down, **options)
+        for parameter in model.norm.parameters():
+            farspan.mark_replicated(parameter, group=options.get("group"))
+        return model
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((2, 5, WIDTH), 1), ((1, WIDTH), -2), ((9, 2, WIDTH), 0)]
+)
+def test_a_split_mlp_has_the_gradients_and_the_norm_of_a_whole_one(shape, dim):
+    plain = Mlp()
+    model = plain.parallel(dim=dim)
+    for one in (plain, model):
+        for draw in range(2):
+            one(noise(draw, shape=shape)).backward()
+    expected = nn.utils.clip_grad_norm_(plain.parameters(), 0.01)
+    torch.testing.assert_close(farspan.clip_grad_norm_(model, 0.01), expected)
+    cuts = {"up.weight": 0, "up.bias": 0, "down.weight": 1}
+    for (name, part), whole in zip(model.named_parameters(), plain.parameters(), strict=True):
+        parts = whole.grad.tensor_split(dist.get_world_size(), cuts[name]) if name in cuts else None
+        torch.testing.assert_close(
+            part.grad, parts[dist.get_rank()] if parts else whole.grad, atol=1e-8, rtol=1e-4
+        )
+
+
+def test_parallel_linears_inside_a_sharded_model(zero, folder):
+    if dist.get_world_size() != 4:
+        pytest.skip("it takes 2 replicas of 2 ranks")
+    tensor, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
+    replicas, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    plain = Mlp()
+    model = farspan.shard(plain.parallel(group=tensor), zero, group=replicas)
+    model(noise(dist.get_rank() // 2)).backward()
+    ((plain(noise(0)) + plain(noise(1))) / 2).backward()
+    torch.testing.assert_close(
+        farspan.clip_grad_norm_(model, 0.5), nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
+    )
+    sgd(model).step()
+    sgd(plain).step()
+    farspan.save(folder, model)
+    again = farspan.shard(Mlp().parallel(group=tensor), group=replicas)
+    farspan.load(folder, again)
+    torch.testing.assert_close(farspan.full_state_dict(again), dict(plain.state_dict()))
+
+
+def test_a_row_linear_counts_its_bias_once_also_under_autocast():
+    layer = farspan.RowParallelLinear(8, 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = layer(torch.ones(2, layer.weight.shape[1]))
+    output.backward(torch.ones_like(output))
+    assert output.dtype == torch.bfloat16
+    assert layer.bias.grad.tolist() == [2, 2, 2]
+
+
+def test_all_gather_and_reduce_scatter_are_each_other_s_backward():
+    ranks, rank = dist.get_world_size(), dist.get_rank()
+    term = noise(rank, shape=(5, 2)).requires_grad_()
+    whole = farspan.all_gather_sequence(farspan.reduce_scatter_sequence(term), 5)
+    whole.backward(term.detach())
+    total = sum(noise(other, shape=(5, 2)) for other in range(ranks))
+    torch.testing.assert_close((whole, term.grad), (total, total))
+
+
+@pytest.mark.parametrize("wire", BOUNDS)
+@pytest.mark.parametrize("length", [0, 1, 127, 129])
+def test_coded_collectives_stay_within_the_wire_s_bound(wire, length):
+    ranks, rank = dist.get_world_size(), dist.get_rank()
+    terms = [noise(other, shape=(2, length)).clamp(-3, 3).t() for other in range(ranks)]
+    close = {"atol": 2 * 3 * ranks * BOUNDS[wire], "rtol": 0}
+    part = farspan.reduce_scatter(terms[rank], wire=wire)
+    torch.testing.assert_close(part, sum(terms).tensor_split(ranks)[rank], **close)
+    torch.testing.assert_close(farspan.all_gather(part, wire=wire), sum(terms), **close)
+    total = terms[rank].clone()
+    farspan.all_reduce(total, wire=wire)
+    torch.testing.assert_close(total, sum(terms), **close)
+    assert farspan.all_gather(total).equal(total.repeat(ranks, 1))
+
+
+def test_ranks_that_give_different_shapes_are_named():
+    if dist.get_world_size() == 1:
+        pytest.skip("it takes a second rank")
+    values = torch.zeros(2, 3 if dist.get_rank() == 0 else 4)
+    for collective in (farspan.all_reduce, farspan.all_gather, farspan.reduce_scatter):
+        with pytest.raises(ValueError, match=r"rank 0: \[(2, )?3\]"):
+            collective(values)
+
+
+def test_other_threads_run_while_a_rank_waits():
+    if dist.get_world_size() == 1:
+        pytest.skip("it takes a second rank")
+    # The others come only after the first rank's main thread has run beside its waiting thread.
+    waiter = threading.Thread(target=farspan.all_reduce, args=[torch.ones(1)])
+    farspan.all_reduce(torch.ones(1))
+    if dist.get_rank() == 0:
+        waiter.start()
+        time.sleep(0.2)
+        assert waiter.is_alive()
+    dist.barrier()
+    if dist.get_rank() != 0:
+        waiter.start()
+    waiter.join()
+
+
+def test_the_fp8_hook_gives_the_mean_of_ddp_with_exact_vectors():
+    plain = Blocks()
+    exact, hooked = (nn.parallel.DistributedDataParallel(copy.deepcopy(plain)) for _ in range(2))
+    hooked.register_comm_hook(None, farspan.fp8_hook)
+    for step in range(3):
+        for model in (plain, exact, hooked):
+            model.zero_grad()
+            model(noise(dist.get_rank(), step)).backward()
+        for own, mean, coded in zip(
+            *(model.parameters() for model in (plain, exact, hooked)), strict=True
+        ):
+            peak = farspan.all_gather(own.grad).abs().max().item()
+            bound = (2 * BOUNDS["fp8"] if own.ndim > 1 else BOUNDS["exact"]) * peak
+            torch.testing.assert_close(coded.grad, mean.grad, atol=bound, rtol=0)
+            assert farspan.all_gather(coded.grad[None]).eq(coded.grad).all()

@@ -1,0 +1,66 @@
+"""farspan.save and farspan.load, on 4 ranks."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from plain import WIDTH, Blocks, noise
+from torch import nn
+
+import farspan
+from files import flip
+
+
+def start(**options):
+    model = Blocks()
+    model.blocks.append(nn.BatchNorm1d(WIDTH))
+    model.blocks[0].requires_grad_(False)
+    model = farspan.shard(model, **options)
+    return model, torch.optim.AdamW(model.parameters(), 0.01)
+
+
+def take_step(model, optimizer, step):
+    """Every rank has the same rows, so the number of ranks changes nothing."""
+    model(noise(step)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@pytest.mark.parametrize(("ranks", "level"), [(1, 3), (3, 3), (2, 1), (4, 0)])
+def test_any_number_of_ranks_goes_on_from_a_save(ranks, level, folder):
+    model, optimizer = start()
+    for step in range(2):
+        take_step(model, optimizer, step)
+        optimizer.param_groups[0]["lr"] /= 2
+        farspan.save(folder, model, optimizer)
+    take_step(model, optimizer, 2)
+    expected = farspan.full_state_dict(model)
+
+    group = dist.new_group(list(range(ranks)))
+    if dist.get_rank() < ranks:
+        model, optimizer = start(zero=level, group=group)
+        farspan.load(folder, model, optimizer)
+        take_step(model, optimizer, 2)
+        torch.testing.assert_close(farspan.full_state_dict(model), expected)
+
+
+def test_a_damaged_or_foreign_save_is_refused_on_every_rank_and_changes_nothing(folder):
+    farspan.save(folder, *start())
+    with pytest.raises(ValueError, match="no part of this model"):
+        farspan.load(folder, farspan.shard(Blocks()))
+    model, _ = start()
+    before = farspan.full_state_dict(model)
+    with pytest.raises(ValueError, match="holds no saved model"):
+        farspan.load(folder / "absent", model)
+    if dist.get_rank() == 0:
+        flip(next(folder.rglob("rank-0.safetensors")), -1)
+    dist.barrier()
+    with pytest.raises(ValueError, match=r"rank-0\.safetensors is damaged"):
+        farspan.load(folder, model)
+    torch.testing.assert_close(farspan.full_state_dict(model), before, atol=0, rtol=0)
+
+
+def test_shards_are_never_taken_for_the_model():
+    model, _ = start()
+    with pytest.raises(RuntimeError, match="only shards"):
+        model.state_dict()
+    assert bool(farspan.full_state_dict(model, keep=dist.get_rank() == 0)) == (dist.get_rank() == 0)
