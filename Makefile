@@ -8,7 +8,7 @@ export PYTHON JOBS
 BUILD := build/dev
 COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
 
-.PHONY: demo demo-edge build test lint format bench fuzz stress configure lint-tools
+.PHONY: demo demo-edge build test lint format bench fuzz stress gpu-deps gpu-check configure lint-tools
 .NOTPARALLEL:
 
 demo: configure
@@ -52,6 +52,16 @@ stress: configure
 	scripts/python-env test
 	$(COMPILE) --target farspan_python
 	$(PYTHON) tests/stress.py
+
+DEPS := build/gpu-deps
+DEVICE := cuda
+
+gpu-deps: configure
+	scripts/gpu-deps $(DEPS)
+
+# Installs nothing. Without .venv or PYTHON=, it uses python3.
+gpu-check:
+	PYTHON=$(wildcard $(PYTHON)) scripts/gpu-check $(DEPS) $(DEVICE)
 
 configure:
 	@scripts/system-packages

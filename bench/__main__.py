@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bench import suites
 from bench.hosts import can_make_hosts
+from bench.links import links
 from bench.quality import quality
 from bench.ranks import RunError
 from bench.report import Report
@@ -17,11 +18,10 @@ from bench.saving import saving
 from bench.sites import sites
 
 DEFAULT_SUITES = {
-    "replicas": suites.replicas,
-    "sharded": suites.sharded,
+    "links": links,
+    "step": suites.step,
     "hosts": suites.hosts,
     "memory": suites.memory,
-    "tensor": suites.tensor,
     "saving": saving,
     "sites": sites,
 }

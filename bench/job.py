@@ -6,8 +6,6 @@ import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-# Each row holds one id more, which is only predicted.
-POSITIONS = 256
 LEARNING_RATE = 3e-4
 
 
@@ -35,7 +33,7 @@ class Llama:
             "architectures": ["LlamaForCausalLM"],
             "model_type": "llama",
             "hidden_act": "silu",
-            "max_position_embeddings": POSITIONS + 1,
+            "max_position_embeddings": 4096,
             "rms_norm_eps": 1e-6,
             "rope_theta": 10000.0,
         }
@@ -52,6 +50,17 @@ class Job:
     model: Llama = BENCH_MODEL
     batch: int = 8  # rows a step, over all replicas
     micro_batch: int = 4  # rows a replica: the whole of its share, in one pass
+    positions: int = 256  # each row holds one id more, which is only predicted
+
+    def tokens(self) -> int:
+        return self.batch * self.positions
+
+    def operations(self) -> float:
+        """Of a step's matrix products, with the causal half of attention."""
+        model = self.model
+        looked_up = 0 if model.tie_word_embeddings else model.vocab_size * model.hidden_size
+        attention = model.num_hidden_layers * self.positions * model.hidden_size
+        return 6.0 * (model.parameters() - looked_up + attention) * self.tokens()
 
     def write(self, folder: Path, steps: int) -> list[str]:
         """Writes the model and the data, and returns the flags that every trainer takes."""
@@ -61,7 +70,7 @@ class Job:
         generator = random.Random(0)
         with data.open("w") as file:
             for _ in range(steps * self.batch):
-                ids = generator.choices(range(self.model.vocab_size), k=POSITIONS + 1)
+                ids = generator.choices(range(self.model.vocab_size), k=self.positions + 1)
                 print(json.dumps({"input_ids": ids}), file=file)
         flags = {
             "model": model,
@@ -69,6 +78,7 @@ class Job:
             "steps": steps,
             "batch": self.batch,
             "micro-batch": self.micro_batch,
+            "seq-len": self.positions + 1,
             "lr": LEARNING_RATE,
             "clip": 1.0,
         }
@@ -81,17 +91,25 @@ class Trainer:
 
     name: str
     command: tuple[str, ...]
-    steady_steps: int  # how many to time
+    flags: tuple[str, ...]  # which override the job's
+    warm_up_steps: int = 1
+
+    def run(self, job: Job, folder: Path, steps: int) -> list[str]:
+        """The command for `job`, whose files and output go in `folder`."""
+        return [*self.command, *job.write(folder, steps), "--out", str(folder / "out"), *self.flags]
 
 
-FARSPAN_TRAIN = (sys.executable, "-m", "farspan", "train", "--device", "cpu", "--threads", "1")
+FARSPAN = (sys.executable, "-m", "farspan")
+FARSPAN_TRAIN = (*FARSPAN, "train", "--device", "cpu", "--threads", "1")
+# With the matrix products that PyTorch itself uses, on processors where Farspan has faster ones.
+ON_ATEN = ("env", "FARSPAN_PRODUCTS=aten")
 
 
-def farspan(flags: str) -> Trainer:
-    fixed = f"--dtype fp32 --seq-len {POSITIONS + 1} --no-shuffle"
-    return Trainer(f"farspan {flags}", (*FARSPAN_TRAIN, *fixed.split(), *flags.split()), 8)
+def farspan(flags: str, aten: bool = False) -> Trainer:
+    command = (*(ON_ATEN if aten else ()), *FARSPAN_TRAIN, "--no-shuffle")
+    name = f"farspan {flags}" + (", ATen's products" if aten else "")
+    return Trainer(name, command, tuple(flags.split()), 2 if "--pp" in flags else 1)
 
 
-def peer(name: str, flags: str, steady_steps: int = 3) -> Trainer:
-    script = Path(__file__).with_name("peers.py")
-    return Trainer(name, (sys.executable, str(script), *flags.split()), steady_steps)
+def peer(name: str, flags: str, warm_up_steps: int = 1) -> Trainer:
+    return Trainer(name, (sys.executable, "-m", "bench.peers"), tuple(flags.split()), warm_up_steps)

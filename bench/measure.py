@@ -2,7 +2,7 @@
 
 Whenever a line appears in metrics.jsonl, the clock and the kernel's byte counters are read. Two
 such samples stand at the same point of their steps, so what lies between them is whole steps. The
-first steps are left out, and so is the last, which a checkpoint and the export follow.
+first steps are left out, and the run is ended once enough have been timed.
 """
 
 import itertools
@@ -11,16 +11,17 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.hosts import TwoHosts, two_hosts
+from bench.hosts import two_hosts
 from bench.job import Job, Trainer
 from bench.ranks import Rank, RunError, start_local, wait, watch
 
-WARM_UP_STEPS = 2  # DDP rebuilds its buckets in the second
+MOST_STEPS = 16
+TIMED_SECONDS = 3.0  # at least, in whole steps
 POLL_SECONDS = 0.004
 TIMEOUT_SECONDS = 1800
 
@@ -33,6 +34,10 @@ class Link:
 
     megabits: int | None  # None: open
     ranks_per_host: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.megabits} Mbit/s" if self.megabits else "open"
 
 
 @dataclass(frozen=True)
@@ -87,38 +92,44 @@ def read_metrics(out: Path) -> Metrics:
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
-def sample_steps(hosts: TwoHosts, ranks: Sequence[Rank], metrics: Path) -> list[Sample]:
-    """Follows the ranks to their end. Steps that end within one poll share a sample."""
-    samples = []
-    size = 0
+def time_steps(
+    ranks: Sequence[Rank],
+    out: Path,
+    sent: Callable[[], list[int]],
+    warm_up_steps: int,
+    least_steps: int = 1,
+) -> Run:
+    """Follows the ranks until enough steps have ended, and then ends them."""
+    path, size = out / "metrics.jsonl", 0
+    steady: list[Sample] = []
     for _ in watch(ranks, TIMEOUT_SECONDS, POLL_SECONDS):
-        if metrics.exists() and metrics.stat().st_size != size:
-            now, sent = time.perf_counter(), hosts.sent_bytes()
-            text = metrics.read_bytes()
-            size = len(text)
-            if text.endswith(b"\n"):
-                samples.append(Sample(text.count(b"\n"), now, sent))
-    return samples
+        if not path.exists() or path.stat().st_size == size:
+            continue
+        now, counts, text = time.perf_counter(), sent(), path.read_bytes()
+        size, step = len(text), text.count(b"\n")
+        if text.endswith(b"\n") and step >= warm_up_steps:
+            steady.append(Sample(step, now, counts))
+            enough = now - steady[0].seconds > TIMED_SECONDS and len(steady) > least_steps
+            if enough or step + 1 >= MOST_STEPS:
+                break
+    for rank in ranks:
+        rank.kill()
+    if len(steady) < 2:
+        raise RunError(f"{path} was not written step by step")
+    seconds = [(b.seconds - a.seconds) / (b.step - a.step) for a, b in itertools.pairwise(steady)]
+    begin, end = steady[0], steady[-1]
+    most = max(b - a for a, b in zip(begin.sent_bytes, end.sent_bytes, strict=True))
+    peaks = [rank.peak_bytes for rank in ranks]
+    metrics = read_metrics(out)[begin.step : end.step]
+    return Run(statistics.median(seconds), most / (end.step - begin.step), peaks, metrics)
 
 
 def measure(trainer: Trainer, job: Job, link: Link) -> Run:
     announce(trainer.name)
-    last = WARM_UP_STEPS + trainer.steady_steps
     with scratch() as folder, two_hosts(link.megabits) as hosts:
-        out = folder / "out"
-        command = [*trainer.command, *job.write(folder, last + 1), "--out", str(out)]
+        command = trainer.run(job, folder, MOST_STEPS)
         with hosts.start(command, folder, link.ranks_per_host, pin=True) as ranks:
-            samples = sample_steps(hosts, ranks, out / "metrics.jsonl")
-        metrics = read_metrics(out)[WARM_UP_STEPS:last]
-
-    steady = [sample for sample in samples if WARM_UP_STEPS <= sample.step <= last]
-    if len(steady) < 2:
-        raise RunError(f"{trainer.name} did not write its metrics step by step")
-    seconds = [(b.seconds - a.seconds) / (b.step - a.step) for a, b in itertools.pairwise(steady)]
-    begin, end = steady[0], steady[-1]
-    sent = max(b - a for a, b in zip(begin.sent_bytes, end.sent_bytes, strict=True))
-    peaks = [rank.peak_bytes for rank in ranks]
-    return Run(statistics.median(seconds), sent / (end.step - begin.step), peaks, metrics)
+            return time_steps(ranks, folder / "out", hosts.sent_bytes, trainer.warm_up_steps)
 
 
 def compare(trainers: Sequence[Trainer], job: Job, link: Link, repeats: int) -> list[Result]:
@@ -135,7 +146,7 @@ def run_locally(trainer: Trainer, job: Job, ranks: int, steps: int) -> tuple[Met
     announce(trainer.name)
     with scratch() as folder:
         out = folder / "out"
-        command = [*trainer.command, *job.write(folder, steps), "--out", str(out)]
+        command = trainer.run(job, folder, steps)
         with start_local(command, folder, ranks) as started:
             wait(started, TIMEOUT_SECONDS)
         return read_metrics(out), [rank.peak_bytes for rank in started]

@@ -1,112 +1,33 @@
-"""One rank of PyTorch's own ways to train a Llama: DDP, FSDP2 or DTensor tensor parallel.
-
-All use transformers' model in eager mode with fused attention, Gloo, fp32 and fused AdamW.
-"""
+"""One rank of another trainer than Farspan's. All use Gloo, fp32, clipping and fused AdamW."""
 
 import argparse
 import contextlib
 import json
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    ParallelStyle,
-    PrepareModuleInput,
-    RowwiseParallel,
-    SequenceParallel,
-    loss_parallel,
-    parallelize_module,
-)
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import loss_parallel
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from bench.peer_models import BUILDERS
 
-def build_ddp(config: Any, args: argparse.Namespace) -> nn.Module:
-    model = nn.parallel.DistributedDataParallel(
-        LlamaForCausalLM(config),
-        bucket_cap_mb=args.bucket_mb,
-        gradient_as_bucket_view=True,
-        # Every rank has the same seed, and the only buffers are constants.
-        init_sync=False,
-        broadcast_buffers=False,
-    )
-    if args.half_gradients:
-        model.register_comm_hook(None, fp16_compress_hook)
-    return model
-
-
-def build_fsdp2(config: Any, args: argparse.Namespace) -> Any:
-    # On the meta device no rank ever holds the whole model.
-    with torch.device("meta"):
-        model = LlamaForCausalLM(config)
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    policy = MixedPrecisionPolicy(reduce_dtype=torch.bfloat16 if args.half_gradients else None)
-    for unit in (*model.model.layers, model):
-        fully_shard(unit, mesh=mesh, mp_policy=policy)
-
-    model.to_empty(device="cpu")
-    model.model.rotary_emb = type(model.model.rotary_emb)(config)
-    torch.manual_seed(dist.get_rank())
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:
-                parameter.to_local().fill_(1)
-            else:
-                parameter.to_local().normal_(std=config.initializer_range)
-    return model
-
-
-def build_tensor(config: Any, args: argparse.Namespace) -> nn.Module:
-    between = Shard(1) if args.sequence_parallel else Replicate()
-    layer: dict[str, ParallelStyle] = {
-        "self_attn.[qkv]_proj": ColwiseParallel(),
-        "self_attn.o_proj": RowwiseParallel(output_layouts=between),
-        "mlp.gate_proj": ColwiseParallel(),
-        "mlp.up_proj": ColwiseParallel(),
-        "mlp.down_proj": RowwiseParallel(output_layouts=between),
-    }
-    ends: dict[str, ParallelStyle] = {}
-    if args.shared_inputs or args.sequence_parallel:
-        # Linears that share an input then add their gradients before one reduction.
-        layer["self_attn"] = PrepareModuleInput(
-            input_kwarg_layouts={"hidden_states": between},
-            desired_input_kwarg_layouts={"hidden_states": Replicate()},
-        )
-        layer["mlp"] = PrepareModuleInput(input_layouts=between, desired_input_layouts=Replicate())
-    if args.sequence_parallel:
-        layer["*_layernorm"] = ends["model.norm"] = SequenceParallel()
-    if args.sequence_parallel or args.loss_parallel:
-        ends["model.embed_tokens"] = RowwiseParallel(
-            input_layouts=Replicate(), output_layouts=between
-        )
-        ends["lm_head"] = ColwiseParallel(
-            input_layouts=between,
-            output_layouts=Shard(-1) if args.loss_parallel else Replicate(),
-            use_local_output=not args.loss_parallel,
-        )
-    plan = ends | {f"model.layers.*.{name}": style for name, style in layer.items()}
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    return parallelize_module(LlamaForCausalLM(config), mesh, plan, src_data_rank=None)
-
-
-BUILDERS = {"ddp": build_ddp, "fsdp2": build_fsdp2, "tensor": build_tensor}
+# Trains on all rows of a batch, and returns this rank's loss.
+Step = Callable[[torch.Tensor], float]
 
 
 def to_plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def clip(groups: Sequence[Sequence[torch.Tensor]], limit: float) -> float:
-    """Clips by the global norm, which it returns."""
+def clip(groups: Sequence[Sequence[torch.Tensor]], limit: float) -> None:
+    """Clips by the global norm."""
     norms = []
     for group in groups:
         for parameter in group:
@@ -119,12 +40,17 @@ def clip(groups: Sequence[Sequence[torch.Tensor]], limit: float) -> float:
     norm = torch.stack(norms).norm()
     for group in groups:
         nn.utils.clip_grads_with_norm_(group, limit, norm, foreach=True)
-    return float(norm)
 
 
-def train(args: argparse.Namespace) -> None:
-    torch.manual_seed(0)
-    config = LlamaConfig.from_pretrained(args.model, attn_implementation="sdpa", use_cache=False)
+def cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def own_rows(batch: torch.Tensor) -> torch.Tensor:
+    return batch.tensor_split(dist.get_world_size())[dist.get_rank()]
+
+
+def wrapped(config: Any, args: argparse.Namespace) -> tuple[Any, Step]:
     model = BUILDERS[args.layout](config, args)
     # One fused call cannot mix DTensors with plain tensors.
     split = [p for p in model.parameters() if isinstance(p, DTensor)]
@@ -132,52 +58,145 @@ def train(args: argparse.Namespace) -> None:
     groups = [group for group in (split, whole) if group]
     optimizer = torch.optim.AdamW([{"params": group} for group in groups], args.lr, fused=True)
 
-    rows = [json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()]
-    batches = torch.tensor(rows).unflatten(0, (args.steps, -1, args.micro_batch))
-    replica = 0 if args.layout == "tensor" else dist.get_rank()
-    # Given, since the model would count only its own part of a split sequence.
-    positions = torch.arange(batches.shape[-1] - 1).unsqueeze(0)
-
-    args.out.mkdir(parents=True, exist_ok=True)
-    for step, ids in enumerate(batches[:, replica], start=1):
-        start = time.perf_counter()
+    def step(batch: torch.Tensor) -> float:
+        ids = batch if args.layout == "tensor" else own_rows(batch)
+        # Given, since the model would count only its own part of a split sequence.
+        positions = torch.arange(ids.shape[-1] - 1).unsqueeze(0)
         with loss_parallel() if args.loss_parallel else contextlib.nullcontext():
-            loss = nn.functional.cross_entropy(
-                model(input_ids=ids[:, :-1], position_ids=positions).logits.flatten(0, 1),
-                ids[:, 1:].flatten(),
+            loss = cross_entropy(
+                model(input_ids=ids[:, :-1], position_ids=positions).logits, ids[:, 1:]
             )
             loss.backward()
-        norm = clip(groups, args.clip)
+        if args.layout == "library":
+            import farspan
+
+            farspan.clip_grad_norm_(model, args.clip)
+        else:
+            clip(groups, args.clip)
         optimizer.step()
         optimizer.zero_grad()
-        # The loss is that of rank 0's rows alone.
-        line = {"step": step, "loss": to_plain(loss).item(), "grad_norm": norm}
-        line["seconds"] = time.perf_counter() - start
+        return to_plain(loss).item()
+
+    return model, step
+
+
+class Half(nn.Module):
+    """The first or the second half of the layers, with the embedding or the head."""
+
+    def __init__(self, config: Any, first: bool) -> None:
+        super().__init__()
+        whole = LlamaForCausalLM(config)
+        middle = config.num_hidden_layers // 2
+        self.body, self.head = whole.model, nn.Identity() if first else whole.lm_head
+        self.body.layers = self.body.layers[:middle] if first else self.body.layers[middle:]
+        setattr(self.body, "norm" if first else "embed_tokens", nn.Identity())
+        self.argument = "input_ids" if first else "inputs_embeds"
+
+    def forward(self, values: torch.Tensor) -> Any:
+        return self.head(self.body(**{self.argument: values}).last_hidden_state)
+
+
+def pipelined(config: Any, args: argparse.Namespace) -> tuple[Any, Step]:
+    from torch.distributed import pipelining
+
+    first = dist.get_rank() == 0
+    model = Half(config, first)
+    stage = pipelining.PipelineStage(model, dist.get_rank(), 2, torch.device("cpu"))
+    kind: Any = pipelining.ScheduleGPipe if args.gpipe else pipelining.Schedule1F1B
+    schedule = kind(stage, args.batch // args.micro_batch, loss_fn=cross_entropy)
+    optimizer = torch.optim.AdamW(model.parameters(), args.lr, fused=True)
+
+    def step(batch: torch.Tensor) -> float:
+        losses: list[torch.Tensor] = []
+        if first:
+            schedule.step(batch[:, :-1])
+        else:
+            schedule.step(target=batch[:, 1:], losses=losses, return_outputs=False)
+        squares = (
+            nn.utils.get_total_norm(
+                [p.grad for p in model.parameters() if p.grad is not None], foreach=True
+            )
+            ** 2
+        )
+        totals = torch.tensor(
+            [squares.item(), sum(loss.item() for loss in losses) / max(1, len(losses))]
+        )
+        dist.all_reduce(totals)
+        nn.utils.clip_grads_with_norm_(
+            model.parameters(), args.clip, totals[0].sqrt(), foreach=True
+        )
+        optimizer.step()
+        optimizer.zero_grad()
+        return totals[1].item()
+
+    return model, step
+
+
+def on_deepspeed(config: Any, args: argparse.Namespace) -> tuple[Any, Step]:
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    model = LlamaForCausalLM(config)
+    settings = {
+        "train_micro_batch_size_per_gpu": args.micro_batch,
+        "gradient_clipping": args.clip,
+        "zero_optimization": {"stage": 3},
+    }
+    optimizer = torch.optim.AdamW(model.parameters(), args.lr, fused=True)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+
+    def step(batch: torch.Tensor) -> float:
+        ids = own_rows(batch)
+        loss = cross_entropy(engine(input_ids=ids[:, :-1]).logits, ids[:, 1:])
+        engine.backward(loss)
+        engine.step()
+        return loss.item()
+
+    return model, step
+
+
+STARTERS = dict.fromkeys(BUILDERS, wrapped) | {"pipeline": pipelined, "deepspeed": on_deepspeed}
+
+
+def train(args: argparse.Namespace) -> None:
+    torch.manual_seed(args.seed)
+    config = LlamaConfig.from_pretrained(args.model, attn_implementation="sdpa", use_cache=False)
+    model, step = STARTERS[args.layout](config, args)
+    rows = [json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()]
+    args.out.mkdir(parents=True, exist_ok=True)
+    for number, batch in enumerate(torch.tensor(rows).split(args.batch)[: args.steps], start=1):
+        start = time.perf_counter()
+        line = {"step": number, "loss": step(batch), "seconds": time.perf_counter() - start}
         if dist.get_rank() == 0:
             with (args.out / "metrics.jsonl").open("a") as file:
                 print(json.dumps(line), file=file)
+    if args.save and dist.get_rank() == 0:
+        model.module.save_pretrained(args.out / "model")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("layout", choices=BUILDERS)
+    parser.add_argument("layout", choices=STARTERS)
     for flag in ("--model", "--data", "--out"):
         parser.add_argument(flag, type=Path, required=True)
-    for flag in ("--steps", "--batch", "--micro-batch"):
+    for flag in ("--steps", "--batch", "--micro-batch", "--seq-len"):
         parser.add_argument(flag, type=int, required=True)
     for flag in ("--lr", "--clip"):
         parser.add_argument(flag, type=float, required=True)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--bucket-mb", type=int, default=25, help="ddp")
+    parser.add_argument("--power-rank", type=int, help="ddp: use PowerSGD")
     parser.add_argument("--half-gradients", action="store_true", help="ddp: fp16; fsdp2: bf16")
+    parser.add_argument("--gpipe", action="store_true", help="pipeline: instead of 1F1B")
+    parser.add_argument("--wire", default="exact", help="library")
+    for flag in ("--compile", "--save"):
+        parser.add_argument(flag, action="store_true", help="ddp")
     for flag in ("--shared-inputs", "--sequence-parallel", "--loss-parallel"):
         parser.add_argument(flag, action="store_true", help="tensor")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    replicas = 1 if args.layout == "tensor" else dist.get_world_size()
-    if args.batch != replicas * args.micro_batch:
-        parser.error(f"--batch {args.batch} must be --micro-batch times {replicas} replicas")
     train(args)
     dist.barrier()
     dist.destroy_process_group()

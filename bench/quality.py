@@ -1,17 +1,18 @@
-"""What 8-bit wires cost in held-out loss.
+"""What narrow wires cost in held-out loss.
 
 A seed fixes the initial weights and the data order in every layout, so runs are compared in pairs.
 """
 
 import json
 import math
+import random
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 
-from bench.job import FARSPAN_TRAIN
+from bench.job import FARSPAN_TRAIN, Llama, peer
 from bench.measure import TIMEOUT_SECONDS, announce, read_metrics, scratch
 from bench.ranks import RunError, start_local, wait
 from bench.report import Report
@@ -22,8 +23,13 @@ ROW_LENGTH = 128
 RECIPE = f"--model tiny --steps 400 --batch 8 --seq-len {ROW_LENGTH} --lr 3e-3 --warmup 20"
 EXACT, SHARDED, SPLIT = "--wire exact", "--zero 3 --wire 8bit", "--tp 2 --wire 8bit"
 SITES = "--edge-layers 1,1 --micro-batch 2 --wire 8bit"
-NARROW = (SHARDED, SPLIT, SITES)
+INT4 = "--grad-wire int4"
+NARROW = (SHARDED, INT4, SPLIT, SITES)
+LIMITS = {SHARDED: 0.25, INT4: 0.5}  # in % of the exact loss
+PEER_SEEDS = range(1, 4)
 SMOOTHING_STEPS = 10
+TINY = Llama(128, 384, 4, 4, 4, 256, tie_word_embeddings=False)
+DDP, POWER = "ddp", "ddp --power-rank 4"
 
 
 @dataclass(frozen=True)
@@ -53,16 +59,46 @@ def train_seeds(flags: str, training: Path, held_out: Path) -> Outcome:
                 with start_local(command, folder, 2) as ranks:
                     wait(ranks, TIMEOUT_SECONDS)
 
-        # In a process of its own: a child's peak memory starts from its parent's, so PyTorch in
-        # this one would spoil the other suites.
-        script = Path(__file__).with_name("held_out.py")
-        models = [str(out / "model") for out in outs]
-        command = [sys.executable, str(script), str(held_out), str(ROW_LENGTH), *models]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-        if result.returncode != 0:
-            raise RunError(f"transformers could not evaluate the models:\n{result.stderr}")
-        curves = [[line["loss"] for line in read_metrics(out)] for out in outs]
-        return Outcome(curves, json.loads(result.stdout))
+        return outcome_of(outs, held_out)
+
+
+def train_peer(flags: str, training: Path, held_out: Path) -> Outcome:
+    """The same model and batch under PyTorch, at a constant rate, on random rows of the text."""
+    text = training.read_bytes()
+    with scratch() as folder:
+        (folder / "config.json").write_text(json.dumps(TINY.config()))
+        outs = [folder / f"seed-{seed}" for seed in PEER_SEEDS]
+        for seed, out in zip(PEER_SEEDS, outs, strict=True):
+            announce(f"{flags} --seed {seed}")
+            starts = random.Random(seed).choices(range(len(text) - ROW_LENGTH), k=400 * 8)
+            rows = [{"input_ids": list(text[at : at + ROW_LENGTH + 1])} for at in starts]
+            (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+            recipe = f"{flags} --save --steps 400 --batch 8 --micro-batch 4 --lr 1e-3 --clip 1"
+            trainer = peer(flags, f"{recipe} --seq-len {ROW_LENGTH + 1} --seed {seed}")
+            files = [
+                "--model",
+                str(folder),
+                "--data",
+                str(folder / "rows.jsonl"),
+                "--out",
+                str(out),
+            ]
+            with start_local([*trainer.command, *trainer.flags, *files], folder, 2) as ranks:
+                wait(ranks, TIMEOUT_SECONDS)
+        return outcome_of(outs, held_out)
+
+
+def outcome_of(outs: list[Path], held_out: Path) -> Outcome:
+    # In a process of its own: a child's peak memory starts from its parent's, so PyTorch in this
+    # one would spoil the other suites.
+    script = Path(__file__).with_name("held_out.py")
+    models = [str(out / "model") for out in outs]
+    command = [sys.executable, str(script), str(held_out), str(ROW_LENGTH), *models]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise RunError(f"transformers could not evaluate the models:\n{result.stderr}")
+    curves = [[line["loss"] for line in read_metrics(out)] for out in outs]
+    return Outcome(curves, json.loads(result.stdout))
 
 
 def draw(outcomes: dict[str, Outcome], path: Path) -> None:
@@ -73,7 +109,7 @@ def draw(outcomes: dict[str, Outcome], path: Path) -> None:
     figure, (losses, gaps) = plt.subplots(1, 2, figsize=(8, 2.8), layout="constrained")
     exact = outcomes[EXACT].mean_curve()
     steps = [SMOOTHING_STEPS * (index + 1) for index in range(len(exact))]
-    for (flags, outcome), style in zip(outcomes.items(), ("-", "--", ":", "-."), strict=True):
+    for (flags, outcome), style in zip(outcomes.items(), ("-", "--", ":", "-.", "--"), strict=True):
         curve = outcome.mean_curve()
         losses.plot(steps, curve, style, label=flags)
         gaps.plot(steps, [100 * (a / b - 1) for a, b in zip(curve, exact, strict=True)], style)
@@ -91,21 +127,22 @@ def quality(report: Report, text: Path, chart: Path) -> None:
         training.write_text(content[:cut], encoding="utf-8")
         held_out.write_text(content[cut:], encoding="utf-8")
         outcomes = {f: train_seeds(f, training, held_out) for f in (EXACT, *NARROW)}
+        peers = {flags: train_peer(flags, training, held_out) for flags in (DDP, POWER)}
 
-    exact = outcomes[EXACT].held_out
-    rows = [[EXACT, f"{fmean(exact):.4f}", "", ""]]
-    for flags in NARROW:
-        losses = outcomes[flags].held_out
+    every = outcomes | peers
+    rows = []
+    for flags, outcome in every.items():
+        losses, exact = outcome.held_out, every[DDP if flags in peers else EXACT].held_out
         gaps = [100 * (a - b) / fmean(exact) for a, b in zip(losses, exact, strict=True)]
         error = stdev(gaps) / math.sqrt(len(gaps))
         rows.append([flags, f"{fmean(losses):.4f}", f"{fmean(gaps):+.3f}%", f"{error:.3f}%"])
-        if flags == SHARDED:
-            report.at_most(f"{flags}: held-out loss, % from exact", abs(fmean(gaps)), 0.25)
+        if flags in LIMITS:
+            report.at_most(f"{flags}: held-out loss, % from exact", abs(fmean(gaps)), LIMITS[flags])
     report.table(
         f"`{RECIPE}` on 2 ranks and {len(SEEDS)} seeds; the last tenth of {text.name} is held out",
         ["Flags", "Mean held-out loss", "Paired difference from exact", "Standard error"],
         rows,
-        {flags: asdict(outcome) for flags, outcome in outcomes.items()},
+        {flags: asdict(outcome) for flags, outcome in every.items()},
     )
     draw(outcomes, chart)
     print(f"The training curves are in {chart}\n")

@@ -29,7 +29,7 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]
 
 class Report:
     def __init__(self, suite: str, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._machine = describe_machine()
         self._tables: list[dict[str, object]] = []
         self._targets: list[dict[str, object]] = []
@@ -42,6 +42,7 @@ class Report:
         """Prints the rows, and keeps the unrounded `data` behind them."""
         print_table(title, header, rows)
         self._tables.append({"title": title, "data": data})
+        self._save()
 
     def timings(self, title: str, results: Sequence[Result]) -> None:
         header = [
@@ -68,8 +69,11 @@ class Report:
     def finish(self) -> None:
         if self._verdicts:
             print_table("Targets", ["Figure", "Measured", "Target", "Verdict"], self._verdicts)
+        self._save()
+
+    def _save(self) -> None:
         record = {"machine": self._machine, "tables": self._tables, "targets": self._targets}
-        self._path.write_text(json.dumps(record, indent=1) + "\n")
+        self.path.write_text(json.dumps(record, indent=1) + "\n")
 
     def _target(self, what: str, value: float, target: str, met: bool) -> None:
         self._targets.append({"figure": what, "measured": value, "target": target, "met": met})

@@ -25,8 +25,8 @@ from bench.report import Report
 SAVE_EVERY = 50
 SAVES_A_REPEAT = 3
 QUIET_STEPS = 15  # before a save, which give the usual time of a step
-JOB = Job(batch=1, micro_batch=1)
-TRAINER = farspan(f"--seq-len 33 --save-every {SAVE_EVERY}")
+JOB = Job(batch=1, micro_batch=1, positions=32)
+TRAINER = farspan(f"--save-every {SAVE_EVERY}")
 
 
 @dataclass
@@ -78,7 +78,7 @@ def saving(report: Report, repeats: int) -> None:
     announce(TRAINER.name)
     with scratch() as folder:
         out = folder / "out"
-        command = [*TRAINER.command, *JOB.write(folder, steps), "--out", str(out)]
+        command = TRAINER.run(JOB, folder, steps)
         with start_local(command, folder, 1) as ranks:
             for _ in watch(ranks, TIMEOUT_SECONDS, POLL_SECONDS):
                 seen.look(out)

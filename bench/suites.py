@@ -1,55 +1,13 @@
-"""The suites on speed, bytes and memory, each with its targets."""
+"""The suites on bytes between hosts, on memory, and on the step itself."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
-from bench.job import SMOLLM2_135M, Job, Trainer, farspan, peer
+from bench.job import SMOLLM2_135M, Job, farspan, peer
+from bench.links import planned_rate
 from bench.measure import Link, compare, run_locally
 from bench.report import Report
 
-SLOW = Link(megabits=100)
-GIGABIT = Link(megabits=1000)
 MB = 1e6
-
-
-def fastest(report: Report, settings: Sequence[Trainer], job: Job, link: Link) -> Trainer:
-    """Tries each of a peer's settings once. The comparison then uses fresh runs of the best."""
-    trials = compare(settings, job, link, repeats=1)
-    report.timings(f"Choosing a peer's settings at {link.megabits} Mbit/s", trials)
-    return min(zip(settings, trials, strict=True), key=lambda pair: pair[1].seconds)[0]
-
-
-def replicas(report: Report, repeats: int) -> None:
-    job = Job()
-    trainers = [farspan("--wire exact"), farspan("--grad-wire fp8")]
-    for name, flags in (("DDP", "ddp"), ("DDP, fp16 hook", "ddp --half-gradients")):
-        settings = [
-            peer(f"{name}, {size} MiB buckets", f"{flags} --bucket-mb {size}")
-            for size in (1, 5, 25)
-        ]
-        trainers.append(fastest(report, settings, job, SLOW))
-    results = compare(trainers, job, SLOW, repeats)
-    report.timings("The bench job at 100 Mbit/s", results)
-
-    _, fp8, _, hooked = results
-    report.at_most(f"{fp8.name}: MB a rank a step", fp8.sent_bytes / MB, 14.6)
-    report.at_least(f"{fp8.name}: speed over DDP's fp16 hook", hooked.seconds / fp8.seconds, 1.5)
-
-
-def sharded(report: Report, repeats: int) -> None:
-    trainers = [
-        farspan("--zero 3"),
-        peer("FSDP2", "fsdp2", steady_steps=2),
-        farspan("--zero 3 --wire 8bit"),
-        peer("FSDP2, bf16 gradients", "fsdp2 --half-gradients", steady_steps=2),
-    ]
-    results = compare(trainers, Job(), SLOW, repeats)
-    report.timings("The bench job at 100 Mbit/s", results)
-
-    exact, fsdp2, narrow, fsdp2_bf16 = results
-    for ours, theirs, megabytes, speed in ((exact, fsdp2, 84, 1.5), (narrow, fsdp2_bf16, 22, 4)):
-        report.at_most(f"{ours.name}: MB a rank a step", ours.sent_bytes / MB, megabytes)
-        ratio = theirs.seconds / ours.seconds
-        report.at_least(f"{ours.name}: speed over {theirs.name}", ratio, speed)
 
 
 def hosts(report: Report, _repeats: int) -> None:
@@ -86,34 +44,53 @@ def memory(report: Report, _repeats: int) -> None:
     report.at_most(f"Lasting state, % from 16 bytes a parameter / {ranks}", gap, 5)
     report.at_most("Peak resident memory over FSDP2's", max(our_peaks) / max(their_peaks), 1)
 
-
-def tensor(report: Report, repeats: int) -> None:
-    job = Job(batch=8, micro_batch=8)
-    settings = [
-        peer("DTensor, layers only", "tensor"),
-        peer("DTensor, shared inputs", "tensor --shared-inputs"),
-        peer("DTensor, shared inputs, loss parallel", "tensor --shared-inputs --loss-parallel"),
-        peer("DTensor, sequence and loss parallel", "tensor --sequence-parallel --loss-parallel"),
-    ]
-    best = fastest(report, settings, job, GIGABIT)
-    ours, theirs = compare([farspan("--tp 2"), best], job, GIGABIT, repeats)
-    report.timings("The bench job at 1 Gbit/s", [ours, theirs])
-    assert GIGABIT.megabits is not None
-    transfer_seconds = ours.sent_bytes * 8 / (GIGABIT.megabits * 1e6)
-    hidden = 1 - ours.metric("wait_seconds") / transfer_seconds
-    report.at_most(f"{ours.name}: MB a rank a step", ours.sent_bytes / MB, 105)
-    report.at_least(f"{ours.name}: share of transfer time hidden", hidden, 0.6)
-    report.at_least(f"{ours.name}: speed over {theirs.name}", theirs.seconds / ours.seconds, 1.4)
-
-    narrow = compare([farspan("--tp 2 --wire 8bit")], job, SLOW, repeats)
-    report.timings("The bench job at 100 Mbit/s", narrow)
-
     saved = {}
-    for ranks in (1, 2, 3):
-        metrics, _ = run_locally(farspan(f"--tp {ranks}"), job, ranks, steps=2)
-        saved[ranks] = metrics[-1]["activation_bytes"]
-    rows = [[str(ranks), f"{size / MB:.1f}"] for ranks, size in saved.items()]
-    report.table("Saved activations", ["--tp", "MB a rank"], rows, saved)
-    for ranks in (2, 3):
-        ratio = saved[ranks] / saved[1]
-        report.at_most(f"--tp {ranks}: saved activations over one rank's", ratio, 1.1 / ranks)
+    for tp in (1, 2, 3):
+        metrics, _ = run_locally(farspan(f"--tp {tp}"), Job(micro_batch=8), tp, steps=1)
+        saved[tp] = metrics[-1]["activation_bytes"]
+    rows = [[str(tp), f"{size / MB:.1f}"] for tp, size in saved.items()]
+    report.table("Saved activations of the bench job", ["--tp", "MB a rank"], rows, saved)
+    for tp in (2, 3):
+        report.at_most(
+            f"--tp {tp}: saved activations over one rank's", saved[tp] / saved[1], 1.1 / tp
+        )
+
+
+def step(report: Report, repeats: int) -> None:
+    """Replicas on an open link, where only compute counts."""
+    job, link = Job(), Link(None)
+    trainers = [farspan("--zero 0"), farspan("--zero 0", aten=True), peer("DDP", "ddp", 2)]
+    compiled = peer("DDP, torch.compile", "ddp --compile", 3)
+    *ours, eager, fused = results = compare([*trainers, compiled], job, link, repeats)
+    report.timings("The bench job", results)
+    for result, aten in zip(ours, (False, True), strict=True):
+        report.at_least(f"{result.name}: speed over DDP", eager.seconds / result.seconds, 1.15)
+        report.at_least(
+            f"{result.name}: speed over torch.compile", fused.seconds / result.seconds, 1
+        )
+        rate, reached = planned_rate(aten), job.operations() / 2 / result.seconds / 1e9
+        report.at_least(
+            f"{result.name}: share of its products' {rate:.0f} GFLOP/s", reached / rate, 0.85
+        )
+
+    large, long = replace(job, model=SMOLLM2_135M), Job(batch=2, micro_batch=1, positions=2048)
+    for name, other in (("SmolLM2-135M's shape", large), ("Rows of 2048 tokens", long)):
+        *scaled, eager = results = compare(trainers, other, link, repeats=1)
+        report.timings(name, results)
+        for result in scaled:
+            report.at_least(
+                f"{name}, {result.name}: speed over DDP", eager.seconds / result.seconds, 1.15
+            )
+        if other is large:
+            growth = (
+                scaled[0].seconds / ours[0].seconds,
+                scaled[0].metric("peak_bytes") / ours[0].metric("peak_bytes"),
+            )
+            report.at_most(
+                f"{name}: growth of time", growth[0], large.operations() / job.operations()
+            )
+            report.at_most(
+                f"{name}: growth of tensor memory",
+                growth[1],
+                large.model.parameters() / job.model.parameters(),
+            )

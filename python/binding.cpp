@@ -64,10 +64,15 @@ class PythonHost final : public Host {
     return in_python<Error>([&] { return module_.attr("launch")(ranks, restarts).cast<int>(); });
   }
 
+  bool has_nccl() override {
+    return in_python<Error>([&] { return module_.attr("has_nccl")().cast<bool>(); });
+  }
+
   c10::intrusive_ptr<c10d::Backend> make_backend(const Venue& venue) override {
     return in_python<TransferError>([&] {
-      const py::object backend = module_.attr("make_backend")(
-          venue.store, venue.rank, venue.job_ranks.size(), venue.address, venue.timeout.count());
+      const py::object backend = module_.attr(venue.nccl ? "make_nccl" : "make_gloo")(
+          venue.store, venue.rank, venue.job_ranks.size(),
+          venue.nccl ? venue.interface.name : venue.interface.address, venue.timeout.count());
       return c10::intrusive_ptr<c10d::Backend>::reclaim_copy(backend.cast<c10d::Backend*>());
     });
   }

@@ -33,12 +33,12 @@ std::function<Result(Arguments...)> callable(py::object function) {
 
 void bind_team(py::module_& module) {
   py::class_<Team, TeamPointer>(module, "Team")
-      .def(py::init([](py::handle backend) {
-        if (backend.is_none()) return std::make_shared<Team>();
+      .def(py::init([](py::handle backend, c10::Device device) {
+        if (backend.is_none()) return std::make_shared<Team>(device);
         const auto held =
             c10::intrusive_ptr<c10d::Backend>::reclaim_copy(backend.cast<c10d::Backend*>());
         const py::gil_scoped_release no_gil;
-        return std::make_shared<Team>(held);
+        return std::make_shared<Team>(held, device);
       }))
       .def(
           "all_reduce",

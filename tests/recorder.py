@@ -11,7 +11,15 @@ import threading
 from contextlib import contextmanager, suppress
 
 GREETING, HEARTBEAT, DATA, END = 1, 3, 4, 5
-KINDS = {1: "terms", 2: "agenda", 3: "numbers", 4: "weights", 5: "activation", 6: "gradient"}
+KINDS = {
+    1: "terms",
+    2: "agenda",
+    3: "numbers",
+    4: "weights",
+    5: "activation",
+    6: "gradient",
+    7: "trace",
+}
 
 
 def _context(protocol, key):

@@ -112,7 +112,10 @@ def test_adapters_are_trained_and_a_model_is_evaluated_across_sites(tmp_path, ke
     model = write_model(tmp_path / "start", num_hidden_layers=3)
     job = plain_sgd(model=model, data=write_rows(tmp_path / "rows.jsonl", rows), lora_rank=2)
     pair = Pair(tmp_path, keys, job)
-    pair.finish()
+    pair.finish(trace=tmp_path / "trace.json")
+    assert all(
+        f'"{site} rank 0"' in (tmp_path / "trace.json").read_text() for site in ("edge", "cloud")
+    )
     run(train_command(**job, out=tmp_path / "alone"))
     trained = load_model(pair.edge_out / "model")
     torch.testing.assert_close(

@@ -10,7 +10,8 @@ class Backend;
 }
 
 // Every function of this library throws std::runtime_error, with a message that names the cause.
-// A `wire` is "exact", "bf16", "fp8", "int8", or "8bit": fp8 for gradients and int8 for the rest.
+// A `wire` is "exact", "bf16", "fp8", "int8", "8bit" or "int4". The last two send gradients and
+// other sums as fp8 or int4, and the rest as int8.
 namespace farspan {
 
 class Team;  // private
@@ -20,9 +21,10 @@ inline namespace v1 {
 // Some ranks. Copies share one connection, which must outlive the autograd graphs made with it.
 class Group {
  public:
-  Group();  // of one rank
+  // Of one rank, whose tensors are on `device`: the CPU, or a card with its index.
+  explicit Group(c10::Device device = c10::kCPU);
   // Collective. The backend must serve nothing else.
-  explicit Group(const c10::intrusive_ptr<c10d::Backend>& backend);
+  explicit Group(const c10::intrusive_ptr<c10d::Backend>& backend, c10::Device device = c10::kCPU);
 
   int rank() const;
   int size() const;

@@ -9,7 +9,7 @@ inline namespace v1 {
 
 // Collective. The group has a duplicate of `communicator`. MPI must have been started with
 // MPI_THREAD_MULTIPLE. Link farspan::mpi.
-Group group_from_mpi(MPI_Comm communicator);
+Group group_from_mpi(MPI_Comm communicator, c10::Device device = c10::kCPU);
 
 }  // namespace v1
 }  // namespace farspan

@@ -16,7 +16,7 @@ def team_of(group: dist.ProcessGroup | None, device: torch.device) -> _core.Team
         backend = None
         if group is not None and dist.get_world_size(group) > 1:
             backend = _twin_of(group, device)
-        _TEAMS[group, device] = _core.Team(backend)
+        _TEAMS[group, device] = _core.Team(backend, device)
     return _TEAMS[group, device]
 
 

@@ -14,13 +14,24 @@ def launch(ranks: int, restarts: int) -> int:
     return _launcher.launch(ranks, restarts)
 
 
-def make_backend(store: dist.Store, rank: int, size: int, address: str, timeout: int) -> object:
+def make_gloo(store: dist.Store, rank: int, size: int, address: str, timeout: int) -> object:
     gloo = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address)]
     options._threads = 1  # a group runs one collective at a time
     options._timeout = timedelta(seconds=timeout)
     return gloo(store, rank, size, options)
+
+
+def has_nccl() -> bool:
+    return dist.is_nccl_available()
+
+
+def make_nccl(store: dist.Store, rank: int, size: int, interface: str, timeout: int) -> object:
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    # Its monitor would poll the store, and the watchdog takes any traffic for progress.
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
+    return dist.ProcessGroupNCCL(store, rank, size, timedelta(seconds=timeout))
 
 
 def fetch_model(name: bytes, patterns: list[str]) -> bytes:

@@ -3,10 +3,10 @@
 namespace farspan {
 inline namespace v1 {
 
-Group::Group() : team_(std::make_shared<Team>()) {}
+Group::Group(c10::Device device) : team_(std::make_shared<Team>(device)) {}
 
-Group::Group(const c10::intrusive_ptr<c10d::Backend>& backend)
-    : team_(std::make_shared<Team>(backend)) {}
+Group::Group(const c10::intrusive_ptr<c10d::Backend>& backend, c10::Device device)
+    : team_(std::make_shared<Team>(backend, device)) {}
 
 int Group::rank() const {
   return team_->rank();

@@ -83,6 +83,15 @@ struct Options {
   bool force_resume = false;
   int64_t restarts = 0;
   double timeout = 300;
+  std::string trace;
+
+  int64_t ranks = 0;
+  int64_t ranks_per_host = 0;
+  double memory_gb = 0;
+  double gflops = 0;
+  double link_mbit = 0;
+  double latency_ms = 0;
+  double host_mbit = 0;
 };
 
 // Who must agree on a setting.

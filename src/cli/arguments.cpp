@@ -184,7 +184,8 @@ Invocation parse_arguments(const std::vector<std::string>& arguments) {
   for (const auto& [name, help] : {std::pair{"train", "Train or fine-tune a model"},
                                    {"cloud", "Run the middle of the model for an edge"},
                                    {"eval", "Measure a model's loss and perplexity on some data"},
-                                   {"generate", "Continue a prompt"}}) {
+                                   {"generate", "Continue a prompt"},
+                                   {"plan", "Predict which layout suits some machines"}}) {
     declare_all(*program.add_subcommand(name, help), config);
   }
   declare_tools(program, invocation);

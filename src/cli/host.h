@@ -34,9 +34,11 @@ class Host {
     c10::intrusive_ptr<c10d::Store> store;  // theirs alone
     std::vector<int> job_ranks;
     int rank = 0;         // among them
-    std::string address;  // of this host
+    Interface interface;  // of this host
     std::chrono::seconds timeout;
+    bool nccl = false;
   };
+  virtual bool has_nccl() { return false; }
   virtual c10::intrusive_ptr<c10d::Backend> make_backend(const Venue& venue) = 0;
 
   // The local folder with those files of a hub model that match `patterns`.

@@ -16,19 +16,24 @@ bool could_be_hub_name(const std::string& name) {
 
 }  // namespace
 
+ModelConfig find_config(const std::string& name, Host& host) {
+  if (name == "tiny") return ModelSource::tiny().config;
+  if (!fs::is_directory(name) && (fs::exists(name) || !could_be_hub_name(name))) {
+    throw InputError(
+        "--model {} is not a folder; give tiny, a folder with config.json, or a name on the hub",
+        name);
+  }
+  const fs::path folder =
+      fs::is_directory(name) ? fs::path(name) : host.fetch_model(name, {"config.json"});
+  return ModelConfig::parse(read_file(folder / "config.json", kAssetByteLimit),
+                            fs::path(name) / "config.json");
+}
+
 ModelSource find_model(const std::string& name, int tp, Host& host) {
   if (name == "tiny") return ModelSource::tiny();
   if (fs::is_directory(name)) return ModelSource::open(name);
-  if (fs::exists(name) || !could_be_hub_name(name)) {
-    throw InputError(
-        "--model {} is not a folder; give tiny, a folder with config.json, or a name "
-        "on the hub",
-        name);
-  }
   // A model that will be refused is not worth its download.
-  const fs::path config = host.fetch_model(name, {"config.json"}) / "config.json";
-  ModelConfig::parse(read_file(config, kAssetByteLimit), name + "/config.json").check_split(tp);
-
+  find_config(name, host).check_split(tp);
   std::vector<std::string> patterns = asset_names();
   patterns.insert(patterns.end(), {"model*.safetensors", "model.safetensors.index.json"});
   ModelSource source = ModelSource::open(host.fetch_model(name, patterns));

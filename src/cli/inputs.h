@@ -9,6 +9,7 @@ namespace farspan {
 
 // For the value of --model: tiny, a folder, or a name on the hub. `tp` ranks are to split it.
 ModelSource find_model(const std::string& name, int tp, Host& host);
+ModelConfig find_config(const std::string& name, Host& host);  // reads nothing else
 
 // Nothing if the model has none, and reads bytes. It is loaded at its first use, and needs `host`
 // to outlive it. `name` is the value of --model.

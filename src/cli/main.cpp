@@ -11,9 +11,11 @@
 
 #include "base/error.h"
 #include "cli/arguments.h"
+#include "cli/cards.h"
 #include "cli/host.h"
 #include "cli/inputs.h"
 #include "cli/meeting.h"
+#include "cli/plan.h"
 #include "cli/signals.h"
 #include "cli/site.h"
 #include "cli/tools.h"
@@ -71,27 +73,41 @@ void set_threads(int64_t wanted, int ranks_on_host) {
   at::set_num_threads(wanted > 0 ? static_cast<int>(wanted) : std::max(1, share));
 }
 
-int train_as_rank(const Options& options, bool is_cloud, const Seat& seat, Host& host) {
+// Returns 0, or the signal for which this rank saved and stopped.
+int serve(const Options& options, Meeting& meeting, int ranks, Host& host, Console& console) {
+  std::vector<int> everyone(ranks);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  if (options.command == "plan") {
+    run_plan(options, meeting.make_group("job", everyone), host, console);
+    return 0;
+  }
+  const Job job = prepare_job(options, options.command == "cloud", ranks, host, console,
+                              *meeting.meter()->activity);
+  const RunContext context{Sites(meeting.make_group("job", everyone)),
+                           std::bind_front(&Meeting::make_group, &meeting), listen_for_stop,
+                           std::bind_front(&Host::open_board, &host)};
+  return options.key.empty() ? run_training(job, context, console).signal
+                             : run_site(job, context, console);
+}
+
+int run_as_rank(const Options& options, const Seat& seat, Host& host) {
   Meeting meeting(seat, host, std::chrono::milliseconds(std::llround(options.timeout * 1e3)),
                   end_rank);
   try {
     Console console(seat.rank != 0);
-    if (!meeting.interface().loopback && meeting.is_first_on_this_host()) {
+    if (!meeting.interface().loopback && meeting.place_on_this_host() == 0) {
       Console().say(fmt::format("{:<8}rank {} uses interface {} ({})", "network", seat.rank,
                                 meeting.interface().name, meeting.interface().address));
     }
     set_threads(options.threads, meeting.ranks_on_this_host());
-    tensor_memory::install();
-    const Job job =
-        prepare_job(options, is_cloud, seat.ranks, host, console, *meeting.meter()->activity);
+    if (meeting.use_device(open_device(options, meeting.place_on_this_host()))) {
+      console.say(fmt::format(
+          "{:<8}ranks share a card, so transfers use no NCCL and pass through pinned host memory",
+          "device"));
+    }
 
-    std::vector<int> everyone(seat.ranks);
-    std::iota(everyone.begin(), everyone.end(), 0);
-    const RunContext context{Sites(meeting.make_group("job", everyone)),
-                             std::bind_front(&Meeting::make_group, &meeting), listen_for_stop,
-                             std::bind_front(&Host::open_board, &host)};
-    const int signal = options.key.empty() ? run_training(job, context, console).signal
-                                           : run_site(job, context, console);
+    tensor_memory::install();
+    const int signal = serve(options, meeting, seat.ranks, host, console);
     meeting.watchdog().finish();
     return signal == 0 ? 0 : 128 + signal;
   } catch (const std::exception&) {
@@ -101,7 +117,8 @@ int train_as_rank(const Options& options, bool is_cloud, const Seat& seat, Host&
   }
 }
 
-int train(const Options& options, bool is_cloud, Host& host) {
+int run_on_ranks(const Options& options, Host& host) {
+  const bool is_cloud = options.command == "cloud";
   if (const std::optional<Seat> seat = host.seat()) {
     if (seat->store_file.empty() && options.nproc > 1) {
       throw InputError(
@@ -115,10 +132,10 @@ int train(const Options& options, bool is_cloud, Host& host) {
           "--max-restarts",
           options.restarts);
     }
-    return train_as_rank(options, is_cloud, *seat, host);
+    return run_as_rank(options, *seat, host);
   }
   const int ranks = std::max(1, static_cast<int>(options.nproc));
-  if (ranks == 1 && options.restarts == 0) return train_as_rank(options, is_cloud, Seat{}, host);
+  if (ranks == 1 && options.restarts == 0) return run_as_rank(options, Seat{}, host);
 
   // Bad input is found here, once, and the ranks find the model and the tokens in their caches.
   Console console;
@@ -132,7 +149,8 @@ int train(const Options& options, bool is_cloud, Host& host) {
 
 int run_command(const std::vector<std::string>& arguments, Host& host) {
   try {
-    const Invocation invocation = parse_arguments(arguments);
+    Invocation invocation = parse_arguments(arguments);
+    if (invocation.operands.empty()) settle_device(invocation.options);
     const Options& options = invocation.options;
     if (options.command.empty()) {
       Console().say(invocation.operands.at(0));
@@ -145,7 +163,7 @@ int run_command(const std::vector<std::string>& arguments, Host& host) {
     } else if (options.command == "keygen") {
       run_keygen(options);
     } else {
-      return train(options, /*is_cloud=*/options.command == "cloud", host);
+      return run_on_ranks(options, host);
     }
     return 0;
   } catch (const std::exception&) {

@@ -13,8 +13,10 @@
 #include <thread>
 #include <utility>
 
+#include <set>
 #include "base/error.h"
 #include "base/text.h"
+#include "shard/settings.h"
 
 namespace farspan {
 namespace {
@@ -116,8 +118,22 @@ int Meeting::ranks_on_this_host() const {
   return static_cast<int>(std::ranges::count(hosts_, hosts_[seat_.rank]));
 }
 
-bool Meeting::is_first_on_this_host() const {
-  return hosts_[seat_.rank] == seat_.rank;
+int Meeting::place_on_this_host() const {
+  return static_cast<int>(
+      std::count(hosts_.begin(), hosts_.begin() + seat_.rank, hosts_[seat_.rank]));
+}
+
+bool Meeting::use_device(c10::Device device) {
+  meter_->device = device;
+  if (seat_.ranks == 1) return false;
+  // A scheduler may show each rank one card of its own, which all call number 0.
+  const std::string card = fmt::format("{} {} {}", hosts_[seat_.rank],
+                                       environment_variable("CUDA_VISIBLE_DEVICES"), device.str());
+  std::vector<std::string> cards = share("device", device.is_cpu() ? "cpu" : card);
+  const bool all_cards = std::erase(cards, "cpu") == 0;
+  const bool shared = std::set(cards.begin(), cards.end()).size() < cards.size();
+  on_nccl_ = all_cards && !shared && host_.has_nccl();
+  return shared;
 }
 
 Group Meeting::make_group(const std::string& purpose, const std::vector<int>& job_ranks) {
@@ -132,8 +148,12 @@ Group Meeting::make_group(const std::string& purpose, const std::vector<int>& jo
 
   meter_->enter("connect to the other ranks");
   const Activity::Waiting waiting(*meter_->activity);
-  return {host_.make_backend({store, job_ranks, rank, interface_.address, kTransportTimeout}),
-          members, meter_};
+  Host::Venue venue{store, job_ranks, rank, interface_, kTransportTimeout};
+  Group group(host_.make_backend(venue), members, meter_);
+  if (!on_nccl_ || !Groups::carries_shards(purpose)) return group;
+  venue.store = c10::make_intrusive<c10d::PrefixStore>("nccl", store);
+  venue.nccl = true;
+  return group.with_cards(host_.make_backend(venue));
 }
 
 }  // namespace farspan

@@ -28,7 +28,11 @@ class Meeting {
   const std::shared_ptr<Meter>& meter() const { return meter_; }
   const Interface& interface() const { return interface_; }
   int ranks_on_this_host() const;
-  bool is_first_on_this_host() const;
+  int place_on_this_host() const;
+
+  // Collective. From now on this rank computes on `device`. Returns whether any ranks share a card,
+  // which NCCL refuses; their tensors then go through the host.
+  bool use_device(c10::Device device);
 
   // As GroupFactory.
   Group make_group(const std::string& purpose, const std::vector<int>& job_ranks);
@@ -46,6 +50,7 @@ class Meeting {
   Interface interface_;
   std::vector<int> hosts_;                  // by rank: the first rank of its host
   std::map<std::string, int> groups_made_;  // by name, since a run may begin again
+  bool on_nccl_ = false;
   std::unique_ptr<Watchdog> watchdog_;
 };
 

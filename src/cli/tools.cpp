@@ -6,6 +6,7 @@
 
 #include "base/console.h"
 #include "base/error.h"
+#include "cli/cards.h"
 #include "cli/inputs.h"
 #include "link/keys.h"
 #include "model/generator.h"
@@ -70,7 +71,9 @@ void run_generate(const Options& options, Host& host) {
   const Ids prompt = tokenize_prompt(tokenizer, options.prompt, options.chat);
   const auto seed = static_cast<uint64_t>(options.seed);
   Typist typist(tokenizer.value_or(byte_tokenizer()), prompt);
-  Generator(model, seed, dtype_named(options.dtype))
+  const c10::Device device = open_device(options, 0);
+  const bool narrow = options.dtype == "bf16" || (options.dtype == "auto" && !device.is_cpu());
+  Generator(model, seed, at::dtype(narrow ? at::kBFloat16 : at::kFloat).device(device))
       .continue_from(prompt, options.max_tokens, {options.temperature, options.top_p, seed},
                      [&](int32_t token) { typist.add(token); });
   typist.finish();

@@ -15,15 +15,16 @@ namespace {
 struct WireFacts {
   std::string_view name;
   int64_t value_bytes;
-  int64_t scale_bytes;
+  int64_t block_bytes;
 };
 
 // In the order of Wire.
-constexpr std::array<WireFacts, 4> kWireFacts = {{
+constexpr std::array<WireFacts, 5> kWireFacts = {{
     {"exact", 4, 0},
     {"bf16", 2, 0},
     {"fp8", 1, scalar::kScaleBytes},
     {"int8", 1, scalar::kScaleBytes},
+    {"int4", 0, scalar::kScaleBytes + kBlockValues / 2},
 }};
 
 constexpr int64_t kSampledBlocks = 64;
@@ -53,12 +54,12 @@ Wire parse_wire(std::string_view name) {
       return static_cast<Wire>(i);
     }
   }
-  throw InputError("'{}' is not a wire format; choose exact, bf16, fp8 or int8", name);
+  throw InputError("'{}' is not a wire format; choose exact, bf16, fp8, int8 or int4", name);
 }
 
 int64_t encoded_bytes(Wire wire, int64_t count) {
   const WireFacts& facts = facts_of(wire);
-  return (count * facts.value_bytes) + (block_count(count) * facts.scale_bytes);
+  return (count * facts.value_bytes) + (block_count(count) * facts.block_bytes);
 }
 
 void encode(Wire wire, std::span<const float> values, std::byte* bytes) {

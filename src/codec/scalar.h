@@ -120,6 +120,28 @@ struct Int8 {
   FARSPAN_HOST_DEVICE static float value(uint8_t code) { return static_cast<int8_t>(code); }
 };
 
+// Whole numbers from -7 to 7, stored as that plus 8, for a block that has been rotated.
+//
+// Note [Rotated blocks]: a short block is filled up with zeros. Values are multiplied by kShrink,
+// so that nothing overflows; then for each distance from kNearest up to 64, each pair (a, b) at
+// that distance becomes (a + b, a - b). That is four interleaved Hadamard transforms of 32 values,
+// and applied to the codes it is its own inverse. Byte i has code i, and above it code i + 64.
+struct Int4 {
+  static constexpr float kTop = 7;
+  static constexpr float kShrink = 1.0F / 32;
+  static constexpr int kNearest = 4;
+  static constexpr int kBias = 8;
+
+  FARSPAN_HOST_DEVICE static uint8_t code(float value) { return (Int8::code(value) + kBias) & 0xF; }
+  FARSPAN_HOST_DEVICE static float value(uint8_t code) { return (code & 0xF) - kBias; }
+
+  // From a sum of codes. Rounding may take it past the block's peak, but never to infinity.
+  FARSPAN_HOST_DEVICE static float rescale(float sum, float scale) {
+    const float value = sum * (1 / kTop) * scale;
+    return magnitude_bits(value) == kInfinity ? from_bits(to_bits(value) - 1) : value;
+  }
+};
+
 // The scale of a block whose largest magnitude_bits() is `peak`.
 FARSPAN_HOST_DEVICE inline float block_scale(uint32_t peak) {
   return from_bits(peak < kInfinity ? peak : kNan);

@@ -32,6 +32,7 @@ using plain::encode;
 namespace hn = hwy::HWY_NAMESPACE;
 using scalar::Bf16;
 using scalar::Fp8;
+using scalar::Int4;
 using scalar::Int8;
 
 // Bits live in signed lanes, which every target can compare and narrow.
@@ -217,6 +218,80 @@ void decode_exact(const std::byte* bytes, std::span<float> values) {
   }
 }
 
+constexpr size_t kHalf = kBlockValues / 2;
+
+// See Note [Rotated blocks].
+template <size_t Distance = Int4::kNearest>
+HWY_INLINE void rotate(float* block) {
+  const hn::CappedTag<float, Distance> tag;
+  for (float* run = block; run < block + kBlockValues; run += 2 * Distance) {
+    for (size_t i = 0; i < Distance; i += hn::Lanes(tag)) {
+      const auto first = hn::LoadU(tag, run + i);
+      const auto second = hn::LoadU(tag, run + i + Distance);
+      hn::StoreU(hn::Add(first, second), tag, run + i);
+      hn::StoreU(hn::Sub(first, second), tag, run + i + Distance);
+    }
+  }
+  if constexpr (Distance < kHalf) rotate<2 * Distance>(block);
+}
+
+void encode_int4(std::span<const float> values, std::byte* bytes) {
+  HWY_ALIGN float block[kBlockValues];
+  for (size_t first = 0; first < values.size(); first += kBlockValues, bytes += kHalf) {
+    prefetch_after(values, first);
+    for (size_t i = 0; i < kBlockValues; i += hn::Lanes(kFloats)) {
+      hn::StoreU(hn::Mul(hn::LoadU(kFloats, &values[first + i]), hn::Set(kFloats, Int4::kShrink)),
+                 kFloats, block + i);
+    }
+    rotate(block);
+    const float scale = scale_of(block);
+    std::memcpy(bytes, &scale, sizeof scale);
+    bytes += sizeof scale;
+    if (!scalar::has_codes(scale)) {
+      std::memset(bytes, 0, kHalf);
+      continue;
+    }
+    const scalar::Gain gain = scalar::block_gain<Int4>(scale);
+    const Floats coarse = hn::Set(kFloats, gain.coarse);
+    const Floats fine = hn::Set(kFloats, gain.fine);
+    for (size_t i = 0; i < kHalf; i += hn::Lanes(kFloats)) {
+      const Ints low =
+          codes_of(Int8{}, hn::Mul(hn::Mul(hn::LoadU(kFloats, block + i), coarse), fine));
+      const Ints high =
+          codes_of(Int8{}, hn::Mul(hn::Mul(hn::LoadU(kFloats, block + i + kHalf), coarse), fine));
+      store_codes<uint8_t>(hn::Add(hn::Add(low, hn::ShiftLeft<4>(high)), splat(0x11 * Int4::kBias)),
+                           bytes + i);
+    }
+  }
+}
+
+template <Write How>
+void decode_int4(const std::byte* bytes, std::span<float> values) {
+  HWY_ALIGN float block[kBlockValues];
+  for (size_t first = 0; first < values.size(); first += kBlockValues, bytes += kHalf) {
+    prefetch_after(values, first);
+    float scale = 0;
+    std::memcpy(&scale, bytes, sizeof scale);
+    bytes += sizeof scale;
+    for (size_t i = 0; i < kHalf; i += hn::Lanes(kFloats)) {
+      const Ints pairs = load_codes<uint8_t>(bytes + i);
+      hn::StoreU(hn::ConvertTo(kFloats, hn::Sub(hn::And(pairs, splat(0xF)), splat(Int4::kBias))),
+                 kFloats, block + i);
+      hn::StoreU(hn::ConvertTo(kFloats, hn::Sub(hn::ShiftRight<4>(pairs), splat(Int4::kBias))),
+                 kFloats, block + i + kHalf);
+    }
+    rotate(block);
+    for (size_t i = 0; i < kBlockValues; i += hn::Lanes(kFloats)) {
+      const Floats scaled =
+          hn::Mul(hn::Mul(hn::LoadU(kFloats, block + i), hn::Set(kFloats, 1 / Int4::kTop)),
+                  hn::Set(kFloats, scale));
+      const auto infinite = hn::Eq(magnitude_bits(scaled), splat(scalar::kInfinity));
+      write<How>(from_bits(hn::Sub(to_bits(scaled), hn::IfThenElseZero(infinite, splat(1)))),
+                 &values[first + i]);
+    }
+  }
+}
+
 template <Write How>
 void decode_with(Wire wire, const std::byte* bytes, std::span<float> values) {
   switch (wire) {
@@ -231,6 +306,9 @@ void decode_with(Wire wire, const std::byte* bytes, std::span<float> values) {
       break;
     case Wire::kInt8:
       decode_blocks<Int8, How>(bytes, values);
+      break;
+    case Wire::kInt4:
+      decode_int4<How>(bytes, values);
       break;
   }
 }
@@ -248,6 +326,9 @@ void encode(Wire wire, std::span<const float> values, std::byte* bytes) {
       break;
     case Wire::kInt8:
       encode_blocks<Int8>(values, bytes);
+      break;
+    case Wire::kInt4:
+      encode_int4(values, bytes);
       break;
   }
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include "comm/nccl_collectives.h"
 
 namespace farspan {
 namespace {
@@ -86,12 +87,14 @@ std::vector<Parcel> sum_in_host(const Group& group, const Routes& routes,
       const int agent = routes.agent(routes.mates(me), owner);
       if (part.defined()) outgoing.push_back({part, {}, {agent}});
       if (agent != me) continue;
-      at::Tensor& sum = parcel.parts[owner];
-      for (const int mate : routes.mates(me)) {
-        if (without_own && mate == me && owner == me) continue;
-        const bool add = sum.defined();
-        if (!add) sum = at::empty((owner == me ? parcel.mine : part).sizes(), at::kFloat);
-        incoming.push_back({sum, Wire::kExact, dtype, mate, add});
+      std::vector<int> senders = routes.mates(me);
+      if (without_own && owner == me) std::erase(senders, me);
+      if (senders.empty()) continue;
+      parcel.parts[owner] =
+          parcel.mine.new_empty((owner == me ? parcel.mine : part).sizes(), at::kFloat);
+      for (const int mate : senders) {
+        incoming.push_back(
+            {parcel.parts[owner], Wire::kExact, dtype, mate, mate != senders.front()});
       }
     }
   }
@@ -101,7 +104,9 @@ std::vector<Parcel> sum_in_host(const Group& group, const Routes& routes,
 
 }  // namespace
 
-void all_gather(const Group& group, const std::vector<Parcel>& parcels) {
+void all_gather(const Group& group, const std::vector<Parcel>& all_parcels) {
+  const std::vector<Parcel> parcels = gather_on_nccl(group, all_parcels);
+  if (parcels.empty()) return;
   const Routes routes(group);
   const int me = group.rank();
   std::vector<Outgoing> outgoing;
@@ -127,7 +132,9 @@ void all_gather(const Group& group, const std::vector<Parcel>& parcels) {
   if (routes.two_levels()) spread_in_host(group, routes, parcels);
 }
 
-void reduce_scatter(const Group& group, const std::vector<Parcel>& parcels, Arrival arrival) {
+void reduce_scatter(const Group& group, const std::vector<Parcel>& all_parcels, Arrival arrival) {
+  const std::vector<Parcel> parcels = sum_on_nccl(group, all_parcels, arrival);
+  if (parcels.empty()) return;
   const Routes routes(group);
   const int me = group.rank();
   const std::vector<Parcel> local =
@@ -184,7 +191,7 @@ std::vector<std::string> all_gather_bytes(const Group& group, const std::string&
     out.to.push_back(rank);
     incoming.push_back({at::empty({sizes[rank]}, at::kByte), Wire::kExact, at::kByte, rank});
   }
-  group.exchange({out}, incoming);
+  group.on_host().exchange({out}, incoming);
   std::vector<std::string> all;
   all.reserve(incoming.size());
   for (const Incoming& in : incoming) {

@@ -18,13 +18,13 @@ struct Parcel {
 };
 
 // parts[r] = rank r's `mine`, as decoded. Its owner gets the decoded value too.
-void all_gather(const Group& group, const std::vector<Parcel>& parcels);
+void all_gather(const Group& group, const std::vector<Parcel>& all_parcels);
 
 enum class Arrival : uint8_t { kReplace, kAdd };
 
 // `mine` gets the sum of every rank's parts[rank()]. Parts are encoded once, and added to `mine` in
 // rank order, so `mine` should be fp32.
-void reduce_scatter(const Group& group, const std::vector<Parcel>& parcels,
+void reduce_scatter(const Group& group, const std::vector<Parcel>& all_parcels,
                     Arrival arrival = Arrival::kReplace);
 
 struct Summand {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "comm/packing.h"
 
 namespace farspan {
 namespace {
@@ -14,71 +15,35 @@ namespace {
 // Each tensor starts at a multiple of this in a message, so that it can be viewed as any dtype.
 constexpr int64_t kMessageAlignment = 8;
 
-int64_t payload_bytes(Wire wire, at::ScalarType dtype, int64_t count) {
-  return wire == Wire::kExact ? count * static_cast<int64_t>(c10::elementSize(dtype))
-                              : encoded_bytes(wire, count);
-}
-
 int64_t slot_bytes(Wire wire, at::ScalarType dtype, int64_t count) {
   const int64_t bytes = payload_bytes(wire, dtype, count);
   return (bytes + kMessageAlignment - 1) / kMessageAlignment * kMessageAlignment;
-}
-
-std::span<float> floats_of(const at::Tensor& values) {
-  return {values.data_ptr<float>(), static_cast<size_t>(values.numel())};
-}
-
-void pack(const at::Tensor& values, const Coding& coding, std::span<std::byte> slot) {
-  const int64_t bytes = payload_bytes(coding.wire, values.scalar_type(), values.numel());
-  std::memset(slot.data() + bytes, 0, slot.size() - bytes);
-  if (coding.wire == Wire::kExact) {
-    std::memcpy(slot.data(), values.contiguous().const_data_ptr(), bytes);
-    return;
-  }
-  const at::Tensor plain = values.to(at::kFloat).contiguous();
-  encode(coding.wire, floats_of(plain), slot.data());
-  if (coding.tally) coding.tally->add(sample_error(coding.wire, floats_of(plain), slot.data()));
-}
-
-void unpack(std::byte* slot, const Incoming& in) {
-  const bool floats = in.wire != Wire::kExact || in.sent_as == at::kFloat;
-  if (floats && in.values.scalar_type() == at::kFloat && in.values.is_contiguous()) {
-    (in.add ? decode_add : decode)(in.wire, slot, floats_of(in.values));
-    return;
-  }
-  at::Tensor arrived;
-  if (in.wire == Wire::kExact) {
-    arrived = at::from_blob(slot, in.values.sizes(), in.sent_as);
-  } else {
-    arrived = at::empty(in.values.sizes(), at::kFloat);
-    decode(in.wire, slot, floats_of(arrived));
-  }
-  if (in.add) {
-    in.values.add_(arrived);
-  } else {
-    in.values.copy_(arrived);
-  }
 }
 
 // One buffer with a run of bytes for each rank: the others in rank order, as all-to-all wants
 // them, then this rank's own.
 class Messages {
  public:
-  Messages(std::vector<int64_t> sizes, int own) : sizes_(std::move(sizes)), next_(sizes_.size()) {
+  Messages(std::vector<int64_t> sizes, int own, c10::Device device)
+      : sizes_(std::move(sizes)), next_(sizes_.size()) {
     const int64_t own_bytes = std::exchange(sizes_[own], 0);
     for (size_t rank = 0; rank < sizes_.size(); ++rank) {
       next_[rank] = remote_bytes_;
       remote_bytes_ += sizes_[rank];
     }
     next_[own] = own_start_ = remote_bytes_;
-    bytes_ = at::empty({remote_bytes_ + own_bytes}, at::kByte);
+    bytes_ = at::empty({remote_bytes_ + own_bytes}, at::dtype(at::kByte).device(device));
   }
 
-  std::span<std::byte> take(int rank, int64_t count) {
-    std::byte* start = static_cast<std::byte*>(bytes_.data_ptr()) + next_[rank];
-    next_[rank] += count;
-    return {start, static_cast<size_t>(count)};
+  // The next tensor's bytes. The padding after them is cleared, so that no stray memory is sent.
+  at::Tensor take(int rank, Wire wire, at::ScalarType dtype, int64_t count, bool writing) {
+    const int64_t payload = payload_bytes(wire, dtype, count);
+    const int64_t slot = slot_bytes(wire, dtype, count);
+    const int64_t start = std::exchange(next_[rank], next_[rank] + slot);
+    if (writing && slot > payload) bytes_.narrow(0, start + payload, slot - payload).zero_();
+    return bytes_.narrow(0, start, payload);
   }
+
   void rewind_own(int own) { next_[own] = own_start_; }
 
   at::Tensor remote() const { return bytes_.narrow(0, 0, remote_bytes_); }
@@ -95,37 +60,80 @@ class Messages {
 // Gloo sends only once the receiver has said that it is ready, and says so on the connection that
 // carries the data. Its all-to-all posts the send first, so a rank that comes late has its "ready"
 // queued behind its own data, and the two directions take turns. Receiving first keeps both full.
-void receive_then_send(c10d::Backend& backend, Messages& out, Messages& in) {
+void receive_then_send(c10d::Backend& backend, const Tensors& sent, const Tensors& received) {
   std::vector<c10::intrusive_ptr<c10d::Work>> transfers;
-  for (Messages* messages : {&in, &out}) {
-    const Tensors parts = messages->remote().split_with_sizes(messages->sizes());
+  for (const Tensors* parts : {&received, &sent}) {
     for (int offset = 1; offset < backend.getSize(); ++offset) {
       const int peer = (backend.getRank() + offset) % backend.getSize();
-      Tensors part{parts[peer]};
+      Tensors part{(*parts)[peer]};
       if (part[0].numel() == 0) continue;
-      transfers.push_back(messages == &in ? backend.recv(part, peer, 0)
-                                          : backend.send(part, peer, 0));
+      transfers.push_back(parts == &received ? backend.recv(part, peer, 0)
+                                             : backend.send(part, peer, 0));
     }
   }
   for (const auto& transfer : transfers) transfer->wait();
 }
 
-void all_to_all(c10d::Backend& backend, Messages& out, Messages& in, Meter& meter) {
-  at::Tensor sent = out.remote();
-  at::Tensor received = in.remote();
+bool is_nccl(const c10::intrusive_ptr<c10d::Backend>& backend) {
+  return backend && backend->getBackendName() == "nccl";
+}
+
+void transfer(Meter& meter, int64_t sent_bytes, const std::function<void()>& move) {
   try {
     const Activity::Waiting waiting(*meter.activity);
-    if (backend.getBackendName() == "gloo") {
-      receive_then_send(backend, out, in);
-    } else {
-      backend.alltoall_base(received, sent, in.sizes(), out.sizes())->wait();
-    }
+    move();
   } catch (const c10::Error& error) {
     throw TransferError("a transfer failed: {}", error.what_without_backtrace());
   } catch (const std::exception& error) {
     throw TransferError("a transfer failed: {}", error.what());
   }
-  meter.sent_bytes += sent.numel();
+  meter.sent_bytes += sent_bytes;
+}
+
+// NCCL carries only what is on a card, and the other backends only what is on the host.
+void all_to_all(const c10::intrusive_ptr<c10d::Backend>& backend, Messages& out, Messages& in,
+                Meter& meter) {
+  const c10::Device carrier = is_nccl(backend) ? meter.device : c10::kCPU;
+  const at::Tensor arrived = in.remote();
+  at::Tensor sent = carrier.is_cpu() ? download(out.remote()) : upload(out.remote(), carrier);
+  at::Tensor received = arrived;
+  if (arrived.device() != carrier) {
+    received = carrier.is_cpu() ? staging_bytes(arrived.numel(), arrived.device())
+                                : sent.new_empty(arrived.sizes());
+  }
+  transfer(meter, sent.numel(), [&] {
+    if (backend->getBackendName() == "gloo") {
+      receive_then_send(*backend, sent.split_with_sizes(out.sizes()),
+                        received.split_with_sizes(in.sizes()));
+    } else {
+      backend->alltoall_base(received, sent, in.sizes(), out.sizes())->wait();
+    }
+  });
+  if (!received.is_same(arrived)) arrived.copy_(received, /*non_blocking=*/!arrived.is_cpu());
+}
+
+// Messages are packed on a card if any of the tensors is there.
+c10::Device device_of(const std::vector<Outgoing>& outgoing,
+                      const std::vector<Incoming>& incoming) {
+  for (const Outgoing& out : outgoing) {
+    if (!out.values.is_cpu()) return out.values.device();
+  }
+  for (const Incoming& in : incoming) {
+    if (!in.values.is_cpu()) return in.values.device();
+  }
+  return c10::kCPU;
+}
+
+void pack_all(const std::vector<Outgoing>& outgoing, Messages& sent) {
+  for (const Outgoing& out : outgoing) {
+    if (out.to.empty() || out.values.numel() == 0) continue;
+    const auto slot_for = [&](int peer) {
+      return sent.take(peer, out.coding.wire, out.values.scalar_type(), out.values.numel(), true);
+    };
+    const at::Tensor first = slot_for(out.to.front());
+    pack(out.values, out.coding, first);
+    for (const int peer : std::span(out.to).subspan(1)) pack(first, {}, slot_for(peer));
+  }
 }
 
 }  // namespace
@@ -134,6 +142,7 @@ struct Group::State {
   c10::intrusive_ptr<c10d::Backend> backend;
   std::vector<Member> members;
   std::shared_ptr<Meter> meter;
+  c10::intrusive_ptr<c10d::Backend> host_backend;
 };
 
 Group::Group(std::shared_ptr<Meter> meter, int job_rank)
@@ -167,6 +176,31 @@ Group Group::with_meter(std::shared_ptr<Meter> meter) const {
   return {state_->backend, state_->members, std::move(meter)};
 }
 
+Group Group::with_cards(const c10::intrusive_ptr<c10d::Backend>& nccl) const {
+  Group group = *this;
+  group.state_ =
+      std::make_shared<State>(State{nccl, state_->members, state_->meter, state_->backend});
+  return group;
+}
+
+Group Group::on_host() const {
+  return state_->host_backend ? Group(state_->host_backend, state_->members, state_->meter) : *this;
+}
+
+bool Group::has_own_collectives() const {
+  return is_nccl(state_->backend);
+}
+
+void Group::gather_equal(at::Tensor whole, at::Tensor mine) const {
+  transfer(*state_->meter, (size() - 1) * static_cast<int64_t>(mine.nbytes()),
+           [&] { state_->backend->_allgather_base(whole, mine)->wait(); });
+}
+
+void Group::sum_equal(at::Tensor mine, at::Tensor whole) const {
+  transfer(*state_->meter, (size() - 1) * static_cast<int64_t>(mine.nbytes()),
+           [&] { state_->backend->_reduce_scatter_base(mine, whole)->wait(); });
+}
+
 void Group::exchange(const std::vector<Outgoing>& outgoing,
                      const std::vector<Incoming>& incoming) const {
   const c10::NoGradGuard no_grad;
@@ -194,22 +228,23 @@ void Group::exchange(const std::vector<Outgoing>& outgoing,
     throw Error("a rank sends itself {} bytes and expects {}", sizes_out[me], sizes_in[me]);
   }
   sizes_in[me] = 0;
-  Messages sent(std::move(sizes_out), me);
-  Messages received(std::move(sizes_in), me);
-
-  for (const Outgoing& out : outgoing) {
-    if (out.to.empty() || out.values.numel() == 0) continue;
-    const std::span<std::byte> first = sent.take(out.to.front(), bytes_out(out));
-    pack(out.values, out.coding, first);
-    for (const int peer : std::span(out.to).subspan(1)) {
-      std::memcpy(sent.take(peer, bytes_out(out)).data(), first.data(), first.size());
-    }
+  const c10::Device device = device_of(outgoing, incoming);
+  Messages sent(std::move(sizes_out), me, device);
+  Messages received(std::move(sizes_in), me, device);
+  Meter& meter = *state_->meter;
+  {
+    const Trace::Span span = meter.span(Trace::kCodec, "encode");
+    pack_all(outgoing, sent);
   }
-  if (size() > 1) all_to_all(*state_->backend, sent, received, *state_->meter);
+  if (size() > 1) all_to_all(state_->backend, sent, received, meter);
+
+  const Trace::Span span = meter.span(Trace::kCodec, "decode");
   sent.rewind_own(me);
   for (const Incoming& in : incoming) {
     if (in.values.numel() == 0) continue;
-    unpack((in.from == me ? sent : received).take(in.from, bytes_in(in)).data(), in);
+    unpack((in.from == me ? sent : received)
+               .take(in.from, in.wire, in.sent_as, in.values.numel(), false),
+           in);
   }
 }
 

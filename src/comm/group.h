@@ -52,11 +52,19 @@ class Group {
   const std::shared_ptr<Meter>& meter() const;
   // The same ranks and backend, with costs counted elsewhere.
   Group with_meter(std::shared_ptr<Meter> meter) const;
+  // The same ranks, with NCCL for their tensors; and with the backend that they had before it.
+  Group with_cards(const c10::intrusive_ptr<c10d::Backend>& nccl) const;
+  Group on_host() const;
 
   // The one primitive: a single all-to-all that carries every tensor. Between two ranks, the n-th
   // tensor sent is the n-th received, and a rank may send to itself. All of `outgoing` is read
   // before any of `incoming` is written, in order. Tensors may be strided or empty.
   void exchange(const std::vector<Outgoing>& outgoing, const std::vector<Incoming>& incoming) const;
+
+  // NCCL's all-gather and reduce-scatter, of flat tensors, where `whole` is size() times `mine`.
+  bool has_own_collectives() const;
+  void gather_equal(at::Tensor whole, at::Tensor mine) const;
+  void sum_equal(at::Tensor mine, at::Tensor whole) const;
 
  private:
   struct State;

@@ -14,7 +14,7 @@ namespace farspan {
 void Pending::wait() const {
   if (!done_.valid()) return;
   const Stall stall(*meter_);
-  done_.get();
+  done_.get().wait();
 }
 
 bool Pending::done() const {
@@ -25,7 +25,8 @@ struct Lane::Queue {
   struct Job {
     std::string operation;
     std::function<void()> run;
-    std::promise<void> done;
+    std::promise<Fence> done;
+    Fence inputs;
   };
 
   std::optional<Job> next() {
@@ -40,13 +41,17 @@ struct Lane::Queue {
   void serve() {
     const c10::NoGradGuard no_grad;
     std::exception_ptr failure;
+    bool started = false;
     while (std::optional<Job> job = next()) {
       try {
         if (failure) std::rethrow_exception(failure);
+        if (!std::exchange(started, true)) use_side_stream(meter->device);
         meter->enter(job->operation);
+        const Trace::Span span = meter->span(Trace::kTransfer, job->operation);
+        job->inputs.wait();
         // The job's tensors are freed before its waiter goes on.
         std::exchange(job->run, nullptr)();
-        job->done.set_value();
+        job->done.set_value(Fence(meter->device));
       } catch (...) {
         failure = std::current_exception();
         job->done.set_exception(failure);
@@ -82,11 +87,12 @@ Lane::~Lane() {
 }
 
 Pending Lane::submit(std::string operation, std::function<void()> job) {
-  std::promise<void> done;
+  std::promise<Fence> done;
   Pending pending(done.get_future().share(), queue_->meter);
   {
     const std::scoped_lock lock(queue_->mutex);
-    queue_->jobs.push_back({std::move(operation), std::move(job), std::move(done)});
+    queue_->jobs.push_back(
+        {std::move(operation), std::move(job), std::move(done), Fence(queue_->meter->device)});
   }
   queue_->changed.notify_one();
   return pending;

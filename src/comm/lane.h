@@ -14,15 +14,15 @@ namespace farspan {
 class Pending {
  public:
   Pending() = default;
-  Pending(std::shared_future<void> done, std::shared_ptr<Meter> meter)
+  Pending(std::shared_future<Fence> done, std::shared_ptr<Meter> meter)
       : done_(std::move(done)), meter_(std::move(meter)) {}
 
-  // Throws what the job threw.
+  // Throws what the job threw. On a card, the job may only be queued; see Note [Streams].
   void wait() const;
   bool done() const;
 
  private:
-  std::shared_future<void> done_;
+  std::shared_future<Fence> done_;
   std::shared_ptr<Meter> meter_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <ATen/ATen.h>
 #include <string>
 #include <utility>
 
@@ -18,8 +19,23 @@ void Tally::add(SquaredError sample) {
   sums_.signal += sample.signal;
 }
 
+void Tally::add(const at::Tensor& sample) {
+  const std::scoped_lock lock(mutex_);
+  unread_.emplace_back(sample, Fence(sample.device()));
+}
+
 SquaredError Tally::take() {
   const std::scoped_lock lock(mutex_);
+  std::vector<at::Tensor> samples;
+  for (const auto& [sample, ready] : std::exchange(unread_, {})) {
+    ready.wait();
+    samples.push_back(sample);
+  }
+  if (!samples.empty()) {
+    const at::Tensor sums = at::stack(samples).nan_to_num(0, 0, 0).sum(0).cpu();
+    sums_.error += sums[0].item<double>();
+    sums_.signal += sums[1].item<double>();
+  }
   return std::exchange(sums_, {});
 }
 

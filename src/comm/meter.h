@@ -7,13 +7,18 @@
 #include <mutex>
 #include <string_view>
 
+#include <ATen/core/Tensor.h>
 #include "codec/codec.h"
+#include "comm/device.h"
 #include "watch/activity.h"
+#include "watch/trace.h"
 
 namespace farspan {
 
-// What one rank's transfers cost, shared by its groups and lanes.
+// Where one rank computes and what its transfers cost, shared by its groups and lanes.
 struct Meter {
+  c10::Device device = c10::kCPU;
+  std::shared_ptr<Trace> trace = std::make_shared<Trace>();
   std::shared_ptr<Activity> activity = std::make_shared<Activity>();
   std::atomic<int64_t> step = 0;
   std::atomic<int64_t> sent_bytes = 0;
@@ -22,12 +27,17 @@ struct Meter {
 
   // Tells the watchdog which operation of the current step this rank has entered.
   void enter(std::string_view operation);
+  [[nodiscard]] Trace::Span span(Trace::Kind kind, std::string_view name) const {
+    return {trace.get(), kind, name};
+  }
+  // For waits that no watchdog must take for the rank's, and bytes that are counted later.
+  std::shared_ptr<Meter> aside() const { return std::make_shared<Meter>(device, trace); }
 };
 
 // Counts its lifetime as compute that was stalled on transfers.
 class Stall {
  public:
-  explicit Stall(Meter& meter) : meter_(meter) {}
+  explicit Stall(Meter& meter) : meter_(meter), span_(meter.span(Trace::kWait, "wait")) {}
   Stall(const Stall&) = delete;
   Stall& operator=(const Stall&) = delete;
   ~Stall() {
@@ -37,6 +47,7 @@ class Stall {
 
  private:
   Meter& meter_;
+  Trace::Span span_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
@@ -45,12 +56,14 @@ class Tally {
  public:
   std::atomic<int64_t> sent_bytes = 0;
   void add(SquaredError sample);
+  void add(const at::Tensor& sample);  // error and signal on a card, which are read only by take()
   // The sums since the last call.
   SquaredError take();
 
  private:
   std::mutex mutex_;
   SquaredError sums_;
+  std::vector<std::pair<at::Tensor, Fence>> unread_;
 };
 
 // A wire, and where its use is counted, if anywhere.

@@ -45,6 +45,7 @@ at::Tensor linear_input(const at::Tensor& input, int64_t dimension, const at::Te
 }  // namespace
 
 at::Tensor Sequence::scatter(const at::Tensor& whole) const {
+  team->check_device(whole);
   return scatter_rows(team->splitting(wire), whole.movedim(dimension, 0)).movedim(0, dimension);
 }
 
@@ -81,6 +82,7 @@ at::Tensor Sequence::row_linear(const at::Tensor& input, const at::Tensor& weigh
 }
 
 at::Tensor own_part(const Team& team, const at::Tensor& whole, std::optional<int64_t> dimension) {
+  team.check_device(whole);
   team.agree("the shape of a parallel linear", fmt::format("{}", whole.sizes().vec()));
   const at::Tensor first = whole.detach().clone();
   team.broadcast({first});

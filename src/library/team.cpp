@@ -11,6 +11,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "comm/collectives.h"
+#include "comm/packing.h"
 
 namespace farspan {
 namespace {
@@ -23,8 +24,9 @@ std::string host_identity() {
   return boot + fs::read_symlink("/proc/self/ns/net", ignored).string();
 }
 
-Group group_on(const c10::intrusive_ptr<c10d::Backend>& backend) {
-  const auto meter = std::make_shared<Meter>();
+Group group_on(const Team::Backend& backend, c10::Device device) {
+  check_card_codecs(device);
+  const auto meter = std::make_shared<Meter>(device);
   std::vector<Group::Member> members;
   members.reserve(backend->getSize());
   for (int rank = 0; rank < backend->getSize(); ++rank) members.push_back({rank, rank});
@@ -75,6 +77,7 @@ void sum_in_place(const Group& group, const Tensors& tensors, const std::vector<
 
 Wire wire_for(const std::string& name, Cargo cargo) {
   if (name == "8bit") return cargo == Cargo::kGradients ? Wire::kFp8 : Wire::kInt8;
+  if (name == "int4" && cargo != Cargo::kGradients) return Wire::kInt8;
   try {
     return parse_wire(name);
   } catch (const InputError& error) {
@@ -82,7 +85,15 @@ Wire wire_for(const std::string& name, Cargo cargo) {
   }
 }
 
-Team::Team(const c10::intrusive_ptr<c10d::Backend>& backend) : group_(group_on(backend)) {}
+Team::Team(c10::Device device) : group_(std::make_shared<Meter>(device)) {}
+
+Team::Team(const Backend& backend, c10::Device device) : group_(group_on(backend, device)) {}
+
+void Team::check_device(const at::Tensor& values) const {
+  if (values.device() == group_.meter()->device) return;
+  throw InputError("a tensor is on {}, but its group was made for {}", values.device().str(),
+                   group_.meter()->device.str());
+}
 
 const Group& Team::idle() const {
   if (size() > 1) lane_->submit("wait for earlier transfers", [] {}).wait();
@@ -168,6 +179,7 @@ void Team::start_mean(Tensors gradients, Wire wire,
   }
   auto job = [group = group_, gradients = std::move(gradients), wires, done = std::move(done)] {
     std::string failure;
+    for (const at::Tensor& gradient : gradients) claim(gradient);
     try {
       sum_in_place(group, gradients, wires, group.size());
     } catch (const std::exception& error) {

@@ -21,14 +21,19 @@ Wire wire_for(const std::string& name, Cargo cargo);
 // collectives can use one backend at once.
 class Team {
  public:
-  Team() = default;  // of one
+  using Backend = c10::intrusive_ptr<c10d::Backend>;
+
+  // Of one. Its tensors are on `device`.
+  explicit Team(c10::Device device);
   // Collective. The backend serves nothing else.
-  explicit Team(const c10::intrusive_ptr<c10d::Backend>& backend);
+  Team(const Backend& backend, c10::Device device);
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
   int rank() const { return group_.rank(); }
   int size() const { return group_.size(); }
+  // Throws InputError unless the tensor is on the team's device.
+  void check_device(const at::Tensor& values) const;
   const std::shared_ptr<Lane>& lane() const { return lane_; }
   // Waits for the lane, and gives the group for direct use.
   const Group& idle() const;

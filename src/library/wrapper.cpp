@@ -16,6 +16,7 @@ void check_weights(const std::vector<Wrapper::Weight>& weights, const Wrapper::S
   if (settings.zero < 0 || settings.zero > 3)
     throw InputError("zero is {}; it must be 0, 1, 2 or 3", settings.zero);
   if (weights.empty()) throw InputError("the model has no parameters to shard");
+  if (!weights[0].leaf.is_meta()) settings.replicas->check_device(weights[0].leaf);
   uint64_t hash = 0;
   for (const Wrapper::Weight& weight : weights) {
     const at::Tensor& leaf = weight.leaf;
@@ -273,8 +274,11 @@ void Wrapper::finish_backward() {
 
   accumulating_ = false;
   stale_ = true;
+  Tensors counts;
+  for (const Slice& slice : slices_) counts.push_back(slice.uses);
+  const at::Tensor uses = at::stack(counts).cpu();  // one wait for a card, not one for each
   for (size_t i = 0; i < weights_.size(); ++i) {
-    if (!slices_[i].has_gradient()) continue;
+    if (uses.const_data_ptr<float>()[i] == 0) continue;
     const at::Tensor& shard = weights_[i].shard;
     const at::Tensor mean = slices_[i].gradient.div_(settings_.replicas->size()).view_as(shard);
     shard.mutable_grad() = shard.grad().defined() ? shard.grad().add_(mean) : mean.variable_data();

@@ -32,7 +32,8 @@ size_t stream_of(Message kind) {
 }
 
 std::string show_kind(uint64_t kind) {
-  constexpr std::array kNames = {"terms", "agenda", "numbers", "weights", "activation", "gradient"};
+  constexpr std::array kNames = {"terms",      "agenda",   "numbers", "weights",
+                                 "activation", "gradient", "trace"};
   return fmt::format("{} ({})", kind, kind - 1 < kNames.size() ? kNames[kind - 1] : "unknown");
 }
 

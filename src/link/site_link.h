@@ -24,6 +24,7 @@ enum class Message : uint8_t {
   kWeights = 4,
   kActivation = 5,
   kGradient = 6,
+  kTrace = 7,
 };
 
 // The other site has been started anew, or has stopped in order to be, and remembers nothing.

@@ -14,8 +14,10 @@
 #include <utility>
 
 #include "base/hash.h"
+#include "kernel/rows.h"
 #include "shard/differentiable.h"
 #include "split/dropout.h"
+#include "split/product.h"
 
 namespace farspan {
 namespace {
@@ -24,6 +26,14 @@ namespace {
 at::Tensor turn(const at::Tensor& heads, const at::Tensor& cosines, const at::Tensor& sines,
                 double sign) {
   const at::Tensor result = at::empty(heads.sizes(), heads.options());
+  if (suits_kernels(heads)) {
+    for_each_row(heads.size(0), [&](int64_t token) {
+      kernel::rotate(row_of(heads, token), row_of(cosines, token), row_of(sines, token),
+                     static_cast<float>(sign), heads.size(1), heads.size(2) / 2,
+                     row_of(result, token));
+    });
+    return result;
+  }
   const Tensors in = heads.chunk(2, -1);
   Tensors out = result.chunk(2, -1);
   at::mul_out(out[0], in[0], cosines).addcmul_(in[1], sines, -sign);

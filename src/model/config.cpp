@@ -43,11 +43,6 @@ void refuse_unsupported(const Fields& fields) {
   fields.require("is_causal", true);
 }
 
-bool can_split(const ModelConfig& config, int64_t tp) {
-  return config.heads % tp == 0 && (config.key_heads % tp == 0 || tp % config.key_heads == 0) &&
-         tp <= std::min(config.vocabulary, config.mlp_width);
-}
-
 }  // namespace
 
 ModelConfig ModelConfig::parse(std::string_view json, const std::string& file) {
@@ -60,11 +55,16 @@ ModelConfig ModelConfig::parse(std::string_view json, const std::string& file) {
   return config;
 }
 
+bool ModelConfig::can_split(int64_t tp) const {
+  return heads % tp == 0 && (key_heads % tp == 0 || tp % key_heads == 0) &&
+         tp <= std::min(vocabulary, mlp_width);
+}
+
 void ModelConfig::check_split(int tp) const {
-  if (can_split(*this, tp)) return;
+  if (can_split(tp)) return;
   std::vector<std::string> sizes;
   for (int64_t size = 1; size <= heads; ++size) {
-    if (can_split(*this, size)) sizes.push_back(std::to_string(size));
+    if (can_split(size)) sizes.push_back(std::to_string(size));
   }
   throw InputError(
       "--tp {} cannot split {} attention heads with {} key/value heads evenly; "

@@ -41,6 +41,7 @@ struct ModelConfig {
   // an InputError that names the key and `file`.
   static ModelConfig parse(std::string_view json, const std::string& file);
 
+  bool can_split(int64_t tp) const;
   // Throws InputError, with the sizes that would work, unless `tp` ranks can split the layers.
   void check_split(int tp) const;
 

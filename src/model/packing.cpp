@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "base/hash.h"
+#include "comm/device.h"
 
 namespace farspan {
 
@@ -15,11 +16,10 @@ Packing::Packing(const ModelConfig& config, std::vector<int64_t> row_lengths,
       places.push_back(i + (cache != nullptr ? cache->tokens : 0));
   }
   tokens = std::ssize(places);
-  positions = at::tensor(places).to(options.device(), /*non_blocking=*/true);
+  positions = upload(at::tensor(places), options.device());
   if (config.rotary_frequencies.empty()) return;
   const at::Tensor angles =
-      positions.view({-1, 1, 1}) *
-      at::tensor(config.rotary_frequencies).to(options.device(), /*non_blocking=*/true);
+      positions.view({-1, 1, 1}) * upload(at::tensor(config.rotary_frequencies), options.device());
   cosines = angles.cos().to(options);
   sines = angles.sin().to(options);
 }

@@ -6,8 +6,8 @@
 namespace farspan {
 inline namespace v1 {
 
-Group group_from_mpi(MPI_Comm communicator) {
-  return Group(make_mpi_backend(communicator));
+Group group_from_mpi(MPI_Comm communicator, c10::Device device) {
+  return Group(make_mpi_backend(communicator), device);
 }
 
 }  // namespace v1

@@ -33,8 +33,9 @@ void add_run_norms(const at::Tensor& values, double p, Tensors& norms) {
                            : scaled_norms(rows, p));
   };
   const int64_t runs = values.numel() / kNormRun;
-  for (const at::Tensor& rows :
-       values.narrow(0, 0, runs * kNormRun).view({runs, kNormRun}).split(kRunsAtOnce)) {
+  for (const at::Tensor& rows : values.narrow(0, 0, runs * kNormRun)
+                                    .view({runs, kNormRun})
+                                    .split(values.is_cpu() || p != 2 ? kRunsAtOnce : runs + 1)) {
     add(rows);
   }
   add(values.slice(0, runs * kNormRun).unsqueeze(0));
@@ -65,9 +66,14 @@ double join_norms(const std::vector<double>& norms, double p) {
   return scaled_norms(at::tensor(norms).unsqueeze(0), p).item<double>();
 }
 
-GlobalNorm global_norm(const Sharded& model, double p, const std::vector<double>& riders) {
+double own_norm(const Sharded& model, double p) {
+  return norm_of(counted_gradients(model), p);
+}
+
+GlobalNorm global_norm(const Sharded& model, double p, const std::vector<double>& riders,
+                       std::optional<double> own) {
   const Groups& groups = model.groups();
-  std::vector<double> mine{norm_of(counted_gradients(model), p), model.history().fingerprint()};
+  std::vector<double> mine{own ? *own : own_norm(model, p), model.history().fingerprint()};
   mine.insert(mine.end(), riders.begin(), riders.end());
   groups.job.meter()->enter("gather the gradient norm");
   const auto all = all_gather_numbers(groups.job, mine);

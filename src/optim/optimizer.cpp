@@ -16,14 +16,17 @@ Optimizer::Optimizer(Sharded& model, const OptimizerSettings& settings)
 }
 
 void Optimizer::step(double rate, double factor, int64_t update) {
-  const at::Tensor count = at::full({}, static_cast<double>(update), at::kFloat);
+  const at::TensorOptions scalar =
+      at::dtype(at::kFloat).device(model_.groups().job.meter()->device);
+  const at::Tensor count = at::full({}, static_cast<double>(update), scalar);
   std::optional<at::Tensor> divisor;
-  if (factor != 1) divisor = at::full({}, 1 / factor, at::kFloat);
+  if (factor != 1) divisor = at::full({}, 1 / factor, scalar);
 
   const std::vector<Slice>& slices = model_.slices();
   for (size_t i = 0; i < slices.size(); ++i) {
     const Slice& slice = slices[i];
-    if (!slice.has_gradient()) continue;
+    // Asking a card would wait for it, and the decoder uses all its weights in every step.
+    if (!slice.gradient.defined() || (slice.uses.is_cpu() && !slice.has_gradient())) continue;
     const double decay = slice.piece.region.shape.size() >= 2 ? settings_.weight_decay : 0;
     if (settings_.kind == OptimizerSettings::Kind::kAdamW) {
       at::_fused_adamw_(slice.master, slice.gradient, first_moments_[i], second_moments_[i], {},

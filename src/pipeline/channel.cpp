@@ -17,7 +17,7 @@ class RankChannel final : public Channel {
   // channel therefore has a meter that no watchdog reads.
   RankChannel(const Group& pair, HiddenFormat format)
       : rank_meter_(pair.meter()),
-        pair_(pair.with_meter(std::make_shared<Meter>())),
+        pair_(pair.with_meter(rank_meter_->aside())),
         format_(std::move(format)),
         lane_(pair_.meter()) {}
 
@@ -32,9 +32,10 @@ class RankChannel final : public Channel {
   ExpectedDelivery expect(int64_t tokens) override {
     const auto receive =
         std::make_shared<std::packaged_task<Delivery()>>([pair = pair_, format = format_, tokens] {
-          const at::Tensor values = at::empty({tokens, format.width}, format.dtype);
+          const at::Tensor values = at::empty({tokens, format.width},
+                                              at::dtype(format.dtype).device(pair.meter()->device));
           pair.exchange({}, {{values, format.coding.wire, format.dtype, 1 - pair.rank()}});
-          return Delivery{values, std::chrono::steady_clock::now()};
+          return Delivery{values};
         });
     ExpectedDelivery expected = receive->get_future();
     last_ = lane_.submit("receive", [receive] { (*receive)(); });
@@ -60,7 +61,7 @@ class LocalChannel final : public Channel {
   void send(at::Tensor values) override {
     const std::scoped_lock lock(mutex_);
     if (unsent_.empty()) unclaimed_.push_back(unsent_.emplace_back().get_future());
-    unsent_.front().set_value({std::move(values), std::chrono::steady_clock::now()});
+    unsent_.front().set_value({std::move(values)});
     unsent_.pop_front();
   }
 

@@ -10,7 +10,15 @@ namespace farspan {
 
 struct Delivery {
   at::Tensor values;
-  std::chrono::steady_clock::time_point time;
+  Fence ready{values.device()};
+  std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
+
+  // For use on this thread; see Note [Streams].
+  const at::Tensor& open() const {
+    ready.wait();
+    claim(values);
+    return values;
+  }
 };
 using ExpectedDelivery = std::future<Delivery>;
 

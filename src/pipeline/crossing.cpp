@@ -6,6 +6,8 @@
 #include <span>
 #include <utility>
 
+#include <ATen/ops/from_blob.h>
+#include "comm/packing.h"
 #include "plan/piece.h"
 
 namespace farspan {
@@ -22,32 +24,31 @@ struct Crossing::Route {
   }
 
   void send(std::span<ExpectedDelivery> shards) const {
+    Meter& meter = *sites.ranks().meter();
     Tensors parts;
-    for (ExpectedDelivery& shard : shards) parts.push_back(shard.get().values);
+    for (ExpectedDelivery& shard : shards) parts.push_back(shard.get().open());
+    const Trace::Span span = meter.span(Trace::kCodec, "encode for the other site");
     const at::Tensor whole = at::cat(parts).to(at::kFloat);
-    const std::span<const float> values(whole.const_data_ptr<float>(), whole.numel());
-    const Wire wire = format.coding.wire;
-    std::string payload(encoded_bytes(wire, whole.numel()), '\0');
-    auto* bytes = reinterpret_cast<std::byte*>(payload.data());
-    encode(wire, values, bytes);
-    if (format.coding.tally) {
-      format.coding.tally->sent_bytes += std::ssize(payload);
-      if (wire != Wire::kExact) format.coding.tally->add(sample_error(wire, values, bytes));
-    }
-    sites.ranks().meter()->saved_bytes += whole.nbytes() - payload.size();
-    sites.send(kind, payload);
+    const at::Tensor bytes =
+        whole.new_empty({encoded_bytes(format.coding.wire, whole.numel())}, at::kByte);
+    pack(whole, format.coding, bytes);
+    if (format.coding.tally) format.coding.tally->sent_bytes += bytes.numel();
+    meter.saved_bytes += whole.nbytes() - bytes.nbytes();
+    const at::Tensor staged = download(bytes);
+    sites.send(kind, {static_cast<const char*>(staged.const_data_ptr()), staged.nbytes()});
   }
 
   void receive(const Freight& freight) const {
-    const Wire wire = format.coding.wire;
-    const int64_t count = freight.tokens * format.width;
-    const std::optional<std::string> payload = sites.receive(kind, encoded_bytes(wire, count));
+    const Meter& meter = *sites.ranks().meter();
+    const int64_t count = encoded_bytes(format.coding.wire, freight.tokens * format.width);
+    std::optional<std::string> payload = sites.receive(kind, count);
+    const Trace::Span span = meter.span(Trace::kCodec, "decode from the other site");
     // Zeros if nothing came; see Note [Lost peer].
-    const at::Tensor whole = at::zeros({freight.tokens, format.width}, at::kFloat);
-    if (payload) {
-      decode(wire, reinterpret_cast<const std::byte*>(payload->data()),
-             {whole.data_ptr<float>(), static_cast<size_t>(count)});
-    }
+    const at::Tensor whole =
+        at::zeros({freight.tokens, format.width}, at::dtype(at::kFloat).device(meter.device));
+    if (payload)
+      unpack(upload(at::from_blob(payload->data(), {count}, at::kByte), meter.device),
+             {whole, format.coding.wire});
     for (int place = 0; place < tp; ++place) {
       const Interval rows = even_part(freight.tokens, tp, place);
       channel(freight, place).send(whole.narrow(0, rows.start, rows.length).to(format.dtype));
@@ -60,7 +61,7 @@ Crossing::Crossing(const Sites& sites, Message kind, bool outbound,
     : route_(
           std::make_shared<Route>(Route{sites, kind, std::move(channels), tp, std::move(format)})),
       outbound_(outbound),
-      lane_(std::make_shared<Meter>()) {}
+      lane_(sites.ranks().meter()->aside()) {}
 
 Message Crossing::kind() const {
   return route_->kind;

@@ -98,7 +98,7 @@ at::Tensor Executor::await_input(Pass& pass, Action action) {
   if (action.micro_batch == 0 && model_.groups().tensor.rank() == 0) {
     tuner_.note_arrival(action.move - 1, seconds_at(delivery.time));
   }
-  return delivery.values;
+  return delivery.open();
 }
 
 void Executor::send_output(Action action, const at::Tensor& values) {
@@ -125,8 +125,9 @@ void Executor::forward(Pass& pass, Action action, at::Tensor hidden) {
     lengths.push_back(row.length);
     if (learns) keys.push_back(mix(mix(settings_.random_key, pass.agenda.step), row.place));
   }
-  const auto packing =
-      std::make_shared<const Packing>(decoder_.config(), lengths, keys, settings_.format.dtype);
+  const auto packing = std::make_shared<const Packing>(
+      decoder_.config(), lengths, keys,
+      at::dtype(settings_.format.dtype).device(model_.groups().job.meter()->device));
   const Tokens tokens = stage_ == 0 ? pass.feed(action.micro_batch) : Tokens{};
 
   at::Tensor input;
@@ -149,7 +150,7 @@ void Executor::forward(Pass& pass, Action action, at::Tensor hidden) {
     hidden = run(
         decoder_.weights().head_unit(), hidden, Backward::kNeedsNothing,
         [&](const at::Tensor& in) { return decoder_.loss(in, tokens.targets, pass.loss_scale); });
-    pass.result.loss += hidden.item<double>();
+    pass.result.loss = pass.result.loss.add(hidden.detach());
   } else {
     send_output(action, hidden);
   }
@@ -194,7 +195,11 @@ Executor::Result Executor::run(const Agenda& agenda, const Feed& feed, double lo
   for (const Action action : actions_of(ring, agenda.lags, stage_, pass.own, !agenda.learns())) {
     const at::Tensor input = await_input(pass, action);
     const Clock::time_point start = Clock::now();
-    model_.groups().job.meter()->enter(ring.is_backward(action.move) ? "backward" : "forward");
+    Meter& meter = *model_.groups().job.meter();
+    const char* direction = ring.is_backward(action.move) ? "backward" : "forward";
+    meter.enter(direction);
+    const Trace::Span span = meter.span(
+        Trace::kCompute, fmt::format("{} of micro-batch {}", direction, action.micro_batch));
     if (ring.is_backward(action.move)) {
       backward(pass, action, input);
     } else {

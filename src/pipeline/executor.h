@@ -4,6 +4,7 @@
 #include <functional>
 #include <vector>
 
+#include <ATen/ops/scalar_tensor.h>
 #include "model/decoder.h"
 #include "pipeline/wiring.h"
 #include "plan/agenda.h"
@@ -36,7 +37,8 @@ class Executor {
   using Feed = std::function<Tokens(int64_t micro_batch)>;
 
   struct Result {
-    double loss = 0;               // of this replica's micro-batches, on the first stage
+    // Of this replica's micro-batches, on the first stage. Reading it waits for the device.
+    at::Tensor loss = at::scalar_tensor(0, at::kDouble);
     int64_t activation_bytes = 0;  // the most that one forward of one chunk kept
   };
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include <optional>
 #include "plan/layout.h"
 
 namespace farspan {
@@ -17,6 +18,7 @@ struct TrafficFacts {
   bool recompute = false;
   bool keep_inputs = false;
   bool pipelined = false;
+  std::optional<double> gathered_bytes;  // in a step, counting each gather, if that is known
 };
 
 // An upper bound with one rank a host: level 3 sends less where it need not gather a unit again.

@@ -25,6 +25,7 @@ int64_t bytes_of(const at::Tensor& tensor) {
 }
 
 void set_storage_bytes(const at::Tensor& tensor, size_t bytes) {
+  const c10::DeviceGuard guard(tensor.device());
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
   storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
   storage.set_nbytes(bytes);
@@ -108,9 +109,13 @@ Bucket::Bucket(std::string name, const std::vector<Parameter*>& parameters, Shar
   allocate(kMatrices);
   allocate(kVectors);
   own_uses_ = at::zeros({std::ssize(slots_)}, at::kFloat);
-  uses_ = own_uses_.clone();
-  probes_ = own_uses_.clone();
+  uses_ = zeros(std::ssize(slots_));
+  probes_ = zeros(std::ssize(slots_));
   release();
+}
+
+at::Tensor Bucket::zeros(int64_t count, at::ScalarType dtype) const {
+  return at::zeros({count}, at::dtype(dtype).device(device()));
 }
 
 void Bucket::allocate(Kind kind) {
@@ -123,19 +128,19 @@ void Bucket::allocate(Kind kind) {
 
   const at::ScalarType master_dtype = trainable_ ? at::kFloat : settings_.dtype;
   const bool rounded = settings_.zero > 0 && coding(kind, settings_.weights).wire != Wire::kExact;
-  segment.weights = at::empty({segment.count}, settings_.dtype);
+  segment.weights = at::empty({segment.count}, at::dtype(settings_.dtype).device(device()));
   if (settings_.zero < 3 && master_dtype == settings_.dtype && !rounded) {
     segment.master = shard_of(segment.weights).zero_();
   } else {
-    segment.master = at::zeros({segment.shard}, master_dtype);
+    segment.master = zeros(segment.shard, master_dtype);
   }
 
   if (!trainable_) return;
   if (settings_.zero < 2) {
-    segment.gradient = at::zeros({segment.count}, at::kFloat);
+    segment.gradient = zeros(segment.count);
     segment.sum = shard_of(segment.gradient);
   } else {
-    segment.sum = at::zeros({segment.shard}, at::kFloat);
+    segment.sum = zeros(segment.shard);
   }
 }
 
@@ -232,7 +237,7 @@ at::Tensor Bucket::gradient_of(size_t slot) {
     throw Error("{} got a gradient after the step's last backward had sent it", name_);
   }
   Segment& segment = segments_[slots_[slot].kind];
-  if (!segment.gradient.defined()) segment.gradient = at::zeros({segment.count}, at::kFloat);
+  if (!segment.gradient.defined()) segment.gradient = zeros(segment.count);
   own_uses_.data_ptr<float>()[slot] = 1;
   return view(segment.gradient, slots_[slot]);
 }
@@ -241,7 +246,7 @@ void Bucket::start_reduce(const Submit& submit, bool last) {
   if (settings_.zero < 2 && !last) return;
   sealed_ = last;
   if (shards_.size() == 1 && copies_.size() == 1) {
-    uses_.copy_(own_uses_);
+    uses_.copy_(upload(own_uses_, device()));
     return;
   }
 
@@ -255,12 +260,12 @@ void Bucket::start_reduce(const Submit& submit, bool last) {
   std::vector<Flat> flats;
   for (const Kind kind : {kMatrices, kVectors}) {
     Segment& segment = segments_[kind];
-    if (!segment.gradient.defined()) segment.gradient = at::zeros({segment.count}, at::kFloat);
+    if (!segment.gradient.defined()) segment.gradient = zeros(segment.count);
     flats.push_back({segment.gradient, segment.sum, coding(kind, settings_.gradients)});
     if (settings_.zero >= 2) segment.gradient.reset();
   }
   // Every shard's owner is told which parameters were used.
-  flats.push_back({own_uses_.repeat({shards_.size()}), uses_, {}});
+  flats.push_back({upload(own_uses_.repeat({shards_.size()}), device()), uses_, {}});
   own_uses_.zero_();
   if (shards_.size() == 1) uses_.copy_(flats.back().whole);
 

@@ -96,6 +96,8 @@ class Bucket {
 
   enum class Residency : uint8_t { kSharded, kStale, kArriving, kWhole };
 
+  c10::Device device() const { return shards_.meter()->device; }
+  at::Tensor zeros(int64_t count, at::ScalarType dtype = at::kFloat) const;
   void allocate(Kind kind);
   Coding coding(Kind kind, const Coding& chosen) const;
   at::Tensor view(const at::Tensor& whole, const Slot& slot) const;
@@ -112,7 +114,7 @@ class Bucket {
   Pending gather_;
   Pending reduce_;
   bool sealed_ = false;  // the step's last reduction has been launched
-  at::Tensor own_uses_;  // by slot, since the last reduction
+  at::Tensor own_uses_;  // by slot, since the last reduction; on the host
   at::Tensor uses_;      // by slot, over the job
   at::Tensor probes_;    // by slot: the sum of this rank's own gradient, to tell whether finite
 };

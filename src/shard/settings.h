@@ -35,6 +35,12 @@ struct Groups {
   std::shared_ptr<Lane> lane;  // if the replicas' transfers must share one with others
 
   static Groups make(const Layout& layout, const Group& job, const GroupFactory& factory);
+  // Whether a group of that purpose is for NCCL. Channels between stages are not: their receives
+  // are posted long ahead, and a waiting kernel blocks whatever must synchronise with its card.
+  static bool carries_shards(const std::string& purpose) {
+    return purpose == "tensor" || purpose == "replicas" || purpose == "shards" ||
+           purpose == "copies";
+  }
 };
 
 }  // namespace farspan

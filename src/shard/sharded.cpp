@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include <c10/util/ScopeExit.h>
 #include <set>
 #include "base/error.h"
 #include "plan/buckets.h"
@@ -15,7 +16,8 @@ namespace farspan {
 Sharded::Sharded(std::vector<Unit> units, const ShardSettings& settings, Groups groups)
     : settings_(settings),
       groups_(std::move(groups)),
-      anchor_(at::zeros({0}).requires_grad_()),
+      // On the device, so that one autograd thread runs all nodes, in order.
+      anchor_(at::zeros({0}, groups_.job.meter()->device).requires_grad_()),
       submit_([this](const std::string& operation, std::function<void()> job) {
         return submit(operation, std::move(job));
       }),
@@ -281,6 +283,10 @@ void Sharded::send_ready(bool everything) {
 
 void Sharded::backward(const at::Tensor& output, bool last, const at::Tensor& gradient) {
   begin_backward(last);
+  const c10::AutogradState state = c10::AutogradState::get_tls_state();
+  const auto restore = c10::make_scope_exit([&] { c10::AutogradState::set_tls_state(state); });
+  // A card's backward would otherwise move to a thread that all ranks of the process share.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   if (output.defined() && output.requires_grad()) output.backward(gradient);
   end_backward();
 }

@@ -12,4 +12,7 @@ namespace farspan {
 // row and the place in the model (base/hash.h), so masks replay and do not depend on the layout.
 at::Tensor dropout(const at::Tensor& values, double probability, std::span<const uint64_t> keys);
 
+// [key, width]: the upper half of mix(key, index), by ATen's operators, which is how a card draws.
+at::Tensor dropout_draws(const at::Tensor& keys, int64_t width);
+
 }  // namespace farspan

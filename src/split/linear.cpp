@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "shard/differentiable.h"
+#include "split/product.h"
 
 namespace farspan {
 namespace {
@@ -29,10 +30,12 @@ at::Tensor empty_rows(const at::Tensor& like, int64_t rows, int64_t features) {
 at::Tensor multiply(const at::Tensor& input, const at::Tensor& matrix, const at::Tensor& bias,
                     const at::Tensor& output) {
   at::Tensor flat = output.flatten(0, -2);
-  if (bias.defined()) {
+  if (bias.defined() && flat.is_cpu() && flat.scalar_type() == at::kFloat) {
+    multiply_into(flat.copy_(bias), input.flatten(0, -2), matrix, /*add=*/true);
+  } else if (bias.defined()) {
     at::addmm_out(flat, bias, input.flatten(0, -2), matrix);
   } else {
-    at::mm_out(flat, input.flatten(0, -2), matrix);
+    multiply_into(flat, input.flatten(0, -2), matrix);
   }
   return output;
 }
@@ -55,8 +58,8 @@ class Learner {
   }
 
   void add_weight(Tensors& result, const at::Tensor& gradient, const at::Tensor& input) const {
-    add_weight_gradient(home_ != nullptr ? home_->weight->gradient() : result[1],
-                        gradient.flatten(0, -2), input.flatten(0, -2));
+    multiply_into(home_ != nullptr ? home_->weight->gradient() : result[1],
+                  gradient.flatten(0, -2).t(), input.flatten(0, -2), /*add=*/true);
   }
 
   void add_bias(Tensors& result, const at::Tensor& gradient) const {
@@ -94,16 +97,6 @@ class SecondGather {
 };
 
 }  // namespace
-
-void add_weight_gradient(const at::Tensor& sum, const at::Tensor& gradient,
-                         const at::Tensor& input) {
-  if (gradient.scalar_type() == at::kFloat) {
-    sum.addmm_(gradient.t(), input);
-  } else {
-    // ATen's CPU products cannot add narrow operands into a wide result.
-    sum.add_(at::mm(gradient.t(), input));
-  }
-}
 
 at::Tensor column_linear(TensorGroup& group, const LinearValues& linear, const at::Tensor& shard,
                          int64_t rows) {

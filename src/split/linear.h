@@ -40,8 +40,4 @@ at::Tensor column_linear(TensorGroup& group, const LinearValues& linear, const a
 // Forward: reduce-scatter, under the product. Backward: all-gather, under both products.
 at::Tensor row_linear(TensorGroup& group, const LinearValues& linear, const at::Tensor& input);
 
-// sum += gradient' input, in fp32.
-void add_weight_gradient(const at::Tensor& sum, const at::Tensor& gradient,
-                         const at::Tensor& input);
-
 }  // namespace farspan

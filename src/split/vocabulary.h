@@ -15,6 +15,11 @@ namespace farspan {
 at::Tensor embed(TensorGroup& group, const Parameter& table, const at::Tensor& tokens,
                  std::optional<int64_t> padding, const at::Tensor& sum = {});
 
+// How many rows have logits at once: enough for efficient products.
+constexpr int64_t logit_rows(bool on_card) {
+  return on_card ? 4096 : 256;
+}
+
 // scale * the sum of cross-entropies of all `targets` that are not negative; the same on every
 // rank. `hidden` is this rank's rows. Logits exist only for a few rows at a time, so the gradients
 // are taken in the same pass: the table's is added at once, and backward must start from this loss.

@@ -111,7 +111,8 @@ void Checkpoint::read(const std::string& name, Role role, const Region& region,
   if (!has(name, role)) {
     throw InputError("{} holds no {} of {}", folder_.string(), role_name(role), name);
   }
-  const at::Tensor wide = values.to(at::kFloat);
+  const bool direct = values.is_cpu() && values.scalar_type() == at::kFloat;
+  const at::Tensor wide = direct ? values : at::empty(values.sizes(), at::kFloat);
   std::vector<SharedRun> done;
   std::vector<Region> regions;
   std::string absent = "no file holds it";
@@ -139,7 +140,7 @@ void Checkpoint::read(const std::string& name, Role role, const Region& region,
   if (!covers(std::move(done), region.count())) {
     throw InputError("a piece of the {} of {} cannot be read: {}", role_name(role), name, absent);
   }
-  if (!wide.is_same(values)) values.copy_(wide);
+  if (!direct) values.copy_(wide);
 }
 
 std::map<std::string, std::string> Checkpoint::read_assets() const {

@@ -63,7 +63,7 @@ void collect(const Sharded& model, const std::map<std::string, Shape>& shapes,
   for (const auto& [name, holdings] : gather_holdings(groups.job, owned, shapes)) {
     std::vector<Outgoing> outgoing;
     for (auto [next, end] = owned.equal_range(name); next != end; ++next) {
-      outgoing.push_back({next->second->master.to(at::kFloat), {}, {0}});
+      outgoing.push_back({next->second->master.to(at::kCPU, at::kFloat), {}, {0}});
     }
     if (groups.job.rank() != 0) {
       groups.job.exchange(outgoing, {});

@@ -54,7 +54,8 @@ struct Saver::Writer {
       const auto& [piece, role, values] = parts[i];
       StoredPiece stored{piece.name, role, piece.region, name, entries[i].offset, {}};
       for (int64_t done = 0; done < values.numel(); done += kChecksumValues) {
-        const at::Tensor run = values.slice(0, done, done + kChecksumValues).to(at::kFloat);
+        const at::Tensor run =
+            values.slice(0, done, done + kChecksumValues).to(at::kCPU, at::kFloat);
         stored.checksums.push_back(hash_bytes(run.const_data_ptr(), run.nbytes()));
         file.write_at(stored.offset + done * run.element_size(), run.const_data_ptr(),
                       run.nbytes());
@@ -169,7 +170,8 @@ void Saver::submit(std::vector<StatePart> parts, const Progress& progress) {
 void Saver::start(const std::vector<StatePart>& state, const Progress& progress) {
   wait();
   std::vector<StatePart> parts = own_parts(state);
-  for (StatePart& part : parts) part.values = part.values.clone();
+  for (StatePart& part : parts)
+    part.values = part.values.to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
   submit(std::move(parts), progress);
 }
 

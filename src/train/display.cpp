@@ -8,51 +8,17 @@
 #include <set>
 
 #include "base/text.h"
-#include "plan/traffic.h"
+#include "train/forecast.h"
 
 namespace farspan {
 namespace {
 
 constexpr int64_t kLinesARun = 10;
+constexpr double kMuchWaiting = 0.3;
 constexpr std::chrono::seconds kLongestSilence{30};
 
 std::string counted(int64_t count, const char* noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
-// Of the first rank.
-double predict_bytes(const Job& job, const Decoder& decoder, bool exact) {
-  const Options& options = job.options;
-  const double compute_bytes = options.dtype == "bf16" ? 2 : 4;
-  const auto bytes = [&](const std::string& name, int64_t count, double exact_bytes) {
-    const Wire wire = exact ? Wire::kExact : parse_wire(name);
-    return wire == Wire::kExact ? count * exact_bytes : encoded_bytes(wire, count);
-  };
-  const Placement placement = job.placement();
-  const bool has_back = std::ssize(placement.chunks) > job.layout.pp;
-  TrafficFacts facts{
-      .layers = placement.chunks.front().length + (has_back ? placement.chunks.back().length : 0),
-      .recompute = options.recompute,
-      .keep_inputs = options.keep_inputs || options.recompute,
-      .pipelined = job.is_pipelined()};
-  for (const Unit& unit : units_of_rank(decoder.weights(), placement, job.layout, 0)) {
-    for (const Parameter* parameter : unit.parameters) {
-      const bool coded = parameter->is_matrix();
-      if (parameter->trainable()) {
-        facts.gradient_bytes += bytes(coded ? options.grad_wire : "exact", parameter->room(), 4);
-      } else if (job.layout.zero < 3) {
-        continue;
-      }
-      facts.weight_bytes +=
-          bytes(coded ? options.weight_wire : "exact", parameter->room(), compute_bytes);
-    }
-  }
-  for (const Interval slot : job.layout.slots(options.batch, options.micro_batch, 0)) {
-    const int64_t values = slot.length * options.seq_len * job.model.config.width;
-    facts.activation_bytes += bytes(options.activation_wire, values, compute_bytes);
-  }
-  facts.slots = std::ssize(job.layout.slots(options.batch, options.micro_batch, 0));
-  return bytes_a_step(job.layout, facts);
 }
 
 std::string describe_layout(const Job& job, const Group& ranks) {
@@ -89,16 +55,39 @@ std::string describe_layers(const Job& job) {
                             counted(job.peer.replicas, "replica"), job.link_wire);
 }
 
-std::string describe_wires(const Job& job, const Decoder& decoder) {
+std::string describe_wires(const Job& job) {
   std::vector<std::string> wires;
   if (job.layout.replicas() > 1) wires.push_back(job.options.grad_wire + " gradients");
   if (job.layout.shards() > 1) wires.push_back(job.options.weight_wire + " weights");
   if (job.layout.tp > 1 || job.is_pipelined())
     wires.push_back(job.options.activation_wire + " activations");
-  const double bytes = predict_bytes(job, decoder, false);
-  const double exact = predict_bytes(job, decoder, true);
+  const double bytes = forecast(job).sent_bytes;
+  Job unrounded = job;
+  unrounded.options.grad_wire = unrounded.options.weight_wire = unrounded.options.activation_wire =
+      "exact";
+  const double exact = forecast(unrounded).sent_bytes;
   return fmt::format("{}: up to {} a rank a step{}", fmt::join(wires, ", "), show_bytes(bytes),
                      bytes < exact ? fmt::format(" (exact: {})", show_bytes(exact)) : "");
+}
+
+// The change that is likeliest to shorten this job's waits.
+std::string advice_for(const Job& job) {
+  const Options& options = job.options;
+  const bool replicated = job.layout.replicas() > 1;
+  if (job.is_pipelined() && options.activation_wire != "exact") {
+    return "a larger --batch would keep the pipeline fuller, and other --stage-layers or "
+           "--edge-layers may balance it";
+  }
+  if (job.is_pipelined() || (replicated && options.grad_wire == "exact") ||
+      (job.layout.tp > 1 && options.activation_wire == "exact")) {
+    return "--wire 8bit would send about a quarter of the bytes";
+  }
+  if (job.layout.tp > 1) return "--keep-inputs, or replicas in place of --tp, would send less";
+  if (options.zero >= 2) return "--zero 1 would send less, if it fits in memory";
+  if (options.grad_wire != "int4")
+    return "--grad-wire int4 or a larger --batch would help, or --shares if the ranks are unequal";
+  return "a larger --batch would spread the same bytes over more work; use --shares if the ranks "
+         "are unequal";
 }
 
 }  // namespace
@@ -139,8 +128,28 @@ void show_summary(Console& console, const Job& job, Trainer& trainer) {
                              show_bytes(lasting.weights + lasting.gradients + moments),
                              show_bytes(lasting.weights), show_bytes(lasting.gradients),
                              show_bytes(moments)));
-  if (job.layout.ranks > 1 || (job.data && job.is_pipelined()))
-    line("wires", describe_wires(job, trainer.decoder()));
+  if (job.layout.ranks > 1 || (job.data && job.is_pipelined())) line("wires", describe_wires(job));
+}
+
+std::string explain_out_of_memory(const Job& job, const std::string& cause) {
+  const Forecast need = forecast(job);
+  const Options& options = job.options;
+  std::vector<std::string> remedies;
+  if (options.micro_batch > 1)
+    remedies.push_back(fmt::format("--micro-batch {}", options.micro_batch / 2));
+  if (!options.recompute) remedies.emplace_back("--recompute");
+  if (options.zero < 3)
+    remedies.emplace_back(job.layout.replicas() > 1 ? "--zero 3" : "more ranks with --zero 3");
+  if (options.lora_rank == 0) remedies.emplace_back("--lora-rank 16");
+  remedies.emplace_back("a shorter --seq-len");
+  return fmt::format(
+      "out of memory: {}\nA rank is predicted to need {}:\n  weights      {}\n  gradients    {}\n"
+      "  moments      {}\n  activations  {}\n  in transit   {}\nTry {}; farspan plan lists the "
+      "layouts that fit",
+      cause, show_bytes(need.peak_bytes()), show_bytes(need.weight_bytes),
+      show_bytes(need.gradient_bytes), show_bytes(need.moment_bytes),
+      show_bytes(need.activation_bytes), show_bytes(need.transient_bytes),
+      show_list(remedies, "or"));
 }
 
 ProgressDisplay::ProgressDisplay(Console& console, int64_t first_step, int64_t last_step)
@@ -149,6 +158,7 @@ ProgressDisplay::ProgressDisplay(Console& console, int64_t first_step, int64_t l
 void ProgressDisplay::show(const StepMetrics& metrics) {
   ++totals_.step;
   totals_.seconds += metrics.seconds;
+  totals_.wait_seconds += metrics.wait_seconds;
   totals_.input_tokens += metrics.input_tokens;
   totals_.sent_bytes += metrics.sent_bytes;
   totals_.saved_bytes += metrics.saved_bytes;
@@ -179,12 +189,17 @@ void ProgressDisplay::show(const StepMetrics& metrics) {
   console_.status(fmt::format("[{:<{}}] {}", std::string(filled, '='), width, text));
 }
 
-void ProgressDisplay::show_totals() const {
+void ProgressDisplay::show_totals(const Job& job) const {
   if (!first_loss_) return;
   console_.say(fmt::format("Loss went from {:.4f} to {:.4f} in {} ({}, {} tokens/s).", *first_loss_,
                            totals_.loss, counted(totals_.step, "step"),
                            show_seconds(totals_.seconds),
                            show_count(totals_.input_tokens / totals_.seconds)));
+  if (totals_.wait_seconds > kMuchWaiting * totals_.seconds) {
+    console_.say(fmt::format("A rank waited for others {:.0f}% of the time: {}.",
+                             100 * std::min(1.0, totals_.wait_seconds / totals_.seconds),
+                             advice_for(job)));
+  }
   if (totals_.saved_bytes <= 0) return;
   const int64_t exact = totals_.sent_bytes + totals_.saved_bytes;
   console_.say(fmt::format("A rank sent {} instead of {}: narrow wires saved {:.0f}%.",

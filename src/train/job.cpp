@@ -39,7 +39,7 @@ Job start_job(Options options, const Layout& layout, ModelSource model) {
   model.config.check_split(layout.tp);
   std::vector<std::string> warnings = model.warnings;
   if (options.device == "auto") options.device = "cpu";
-  if (options.dtype == "auto") options.dtype = "fp32";
+  if (options.dtype == "auto") options.dtype = options.device == "cuda" ? "bf16" : "fp32";
   choose_wires(options, layout, warnings);
   return {std::move(options), layout, std::move(model), {}, {}, std::move(warnings)};
 }
@@ -149,9 +149,15 @@ Layout check_options(const Options& options, int ranks, bool cloud) {
     throw InputError("--steps {} and --epochs {} both say when to stop; give one of them",
                      options.steps, options.epochs);
   }
+  if (!options.trace.empty() && !options.trace.ends_with(".json"))
+    throw InputError("--trace {} must name a .json file", options.trace);
   if (options.eval_every > 0 && options.eval_data.empty()) {
     throw InputError("--eval-every {} needs --eval-data", options.eval_every);
   }
+  return layout_of(options, ranks);
+}
+
+Layout layout_of(const Options& options, int ranks) {
   Layout layout{ranks,
                 static_cast<int>(options.tp),
                 static_cast<int>(options.zero),
@@ -162,7 +168,7 @@ Layout check_options(const Options& options, int ranks, bool cloud) {
   return layout;
 }
 
-Job make_job(Options options, const Layout& layout, ModelSource model, DataSource text) {
+Job make_job_without_data(Options options, const Layout& layout, ModelSource model) {
   const int64_t positions = model.config.positions;
   if (options.steps == 0 && options.epochs == 0) options.epochs = 1;
   if (options.seq_len == 0) options.seq_len = std::min(kUsualSequenceLength, positions);
@@ -175,6 +181,12 @@ Job make_job(Options options, const Layout& layout, ModelSource model, DataSourc
   check_positions(job);
   job.link_wire = job.options.activation_wire;
   job.evaluates = !job.options.eval_data.empty();
+  job.traces = !job.options.trace.empty();
+  return job;
+}
+
+Job make_job(Options options, const Layout& layout, ModelSource model, DataSource text) {
+  Job job = make_job_without_data(std::move(options), layout, std::move(model));
 
   text.sequence_length = job.options.seq_len;
   text.vocabulary = job.model.config.vocabulary;

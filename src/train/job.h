@@ -30,9 +30,10 @@ struct Job {
   Peer peer;
   std::string link_wire = "exact";
   bool evaluates = false;  // between steps
-  bool trains = true;      // otherwise the data is only evaluated
+  bool traces = false;
+  bool trains = true;  // otherwise the data is only evaluated
 
-  bool is_cloud() const { return !data.has_value(); }
+  bool is_cloud() const { return options.command == "cloud"; }
   bool is_pipelined() const { return layout.pp > 1 || is_cloud() || !options.cloud.empty(); }
   // Throws InputError if --lora-targets names no linear of the model.
   Tuning tuning() const;
@@ -49,8 +50,14 @@ struct Job {
 // The value of --model in an identity.
 std::string model_identity(const ModelSource& model);
 
+// Throws InputError unless the numbers fit together.
+Layout layout_of(const Options& options, int ranks);
+
 // Throws InputError for options that contradict each other or the number of ranks.
 Layout check_options(const Options& options, int ranks, bool cloud = false);
+
+// Enough for a forecast.
+Job make_job_without_data(Options options, const Layout& layout, ModelSource model);
 
 // `text` says how to read text files and where to cache tokens; the rest of it is filled in here.
 Job make_job(Options options, const Layout& layout, ModelSource model, DataSource text);

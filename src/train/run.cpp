@@ -8,6 +8,8 @@
 #include "data/cursor.h"
 #include "plan/rate.h"
 
+#include <fmt/ranges.h>
+#include <sstream>
 #include "store/saver.h"
 #include "train/agreement.h"
 #include "train/display.h"
@@ -19,6 +21,8 @@ namespace farspan {
 namespace {
 
 constexpr int kMostNonFiniteSteps = 10;
+constexpr int64_t kTraceByteLimit = int64_t{1} << 28;
+constexpr size_t kMostTracedRanks = 4096;
 
 RateSchedule schedule_of(const Options& options, int64_t decay_steps) {
   using enum RateSchedule::Kind;
@@ -48,7 +52,9 @@ class Run {
                  job_.identity(Scope::kMathematics), checkpoint_assets(job_)});
     Ending ending;
     try {
+      if (job_.traces) start_trace();
       ending = take_steps(saver);
+      if (job_.traces) write_trace();
     } catch (const PeerRestarted&) {
       saver.wait();
       throw;
@@ -77,6 +83,7 @@ class Run {
     for (const std::string& warning : start.warnings) console_.warn(warning);
     if (progress_.step > 0) console_.say(fmt::format("Resuming from step {}.", progress_.step));
     if (groups_.job.rank() == 0) {
+      if (!options_.trace.empty()) make_folder(fs::absolute(options_.trace).parent_path());
       Options record = options_;
       record.decay_steps = progress_.decay_steps;
       record.force_resume = false;
@@ -85,6 +92,36 @@ class Run {
       if (context_.open_board)
         board_ = context_.open_board(output_.folder() / "tensorboard", progress_.step + 1);
     }
+  }
+
+  void start_trace() const {
+    sites_.barrier();
+    groups_.job.meter()->trace->start();
+  }
+
+  // A cloud's ranks go to the edge as one text, parted by form feeds.
+  void write_trace() const {
+    std::vector<std::pair<std::string, std::string>> processes;
+    const auto add = [&](const char* site, const std::vector<std::string>& texts) {
+      for (size_t rank = 0; rank < texts.size(); ++rank)
+        processes.emplace_back(fmt::format("{}rank {}", site, rank), texts[rank]);
+    };
+    const std::vector<std::string> own =
+        all_gather_text(groups_.job, groups_.job.meter()->trace->text());
+    if (sites_.is_cloud())
+      return sites_.send(Message::kTrace,
+                         fmt::to_string(fmt::join(own, "\f")).substr(0, kTraceByteLimit));
+    add(sites_.has_peer() ? "edge " : "", own);
+    if (sites_.has_peer()) {
+      std::vector<std::string> theirs;
+      std::istringstream texts(sites_.hear(Message::kTrace, 0, kTraceByteLimit));
+      for (std::string text; theirs.size() < kMostTracedRanks && std::getline(texts, text, '\f');)
+        theirs.push_back(text);
+      add("cloud ", theirs);
+    }
+    if (groups_.job.rank() != 0) return;
+    replace_file(fs::absolute(options_.trace), trace_json(processes));
+    console_.say(fmt::format("The trace is in {}; ui.perfetto.dev opens it.", options_.trace));
   }
 
   std::vector<int64_t> next_rows() {
@@ -142,7 +179,7 @@ class Run {
         save(saver, /*in_background=*/true);
       }
     }
-    display.show_totals();
+    display.show_totals(job_);
     return {true, 0};
   }
 
@@ -200,8 +237,12 @@ void run_evaluation(const Job& job, const RunContext& context, Console& console)
 
 Ending run_training(const Job& job, const RunContext& context, Console& console) {
   check_ranks_agree(job, context.sites.ranks());
-  if (job.trains) return Run(job, context, console).train();
-  run_evaluation(job, context, console);
+  try {
+    if (job.trains) return Run(job, context, console).train();
+    run_evaluation(job, context, console);
+  } catch (const c10::OutOfMemoryError& error) {
+    throw Error("{}", explain_out_of_memory(job, error.what_without_backtrace()));
+  }
   return {true, 0};
 }
 

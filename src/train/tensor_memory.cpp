@@ -9,6 +9,7 @@
 #include <mutex>
 #include <utility>
 
+#include <c10/core/CachingDeviceAllocator.h>
 #include "base/arena.h"
 #include "base/error.h"
 #include "base/text.h"
@@ -51,10 +52,8 @@ class Allocator final : public c10::Allocator {
     void* block = bytes >= kLargeBytes ? arena_.allocate(bytes) : nullptr;
     if (block == nullptr) {
       if (::posix_memalign(&block, Arena::kAlignment, bytes) != 0) {
-        throw Error(
-            "out of memory: a tensor of {} does not fit beside {}; try a smaller "
-            "--micro-batch, --recompute, or more ranks with --zero 3",
-            show_bytes(bytes), show_bytes(live_));
+        C10_THROW_ERROR(OutOfMemoryError, fmt::format("a tensor of {} does not fit beside {}",
+                                                      show_bytes(bytes), show_bytes(live_)));
       }
       bytes = ::malloc_usable_size(block);
     }
@@ -76,7 +75,7 @@ class Allocator final : public c10::Allocator {
   }
 
   std::mutex mutex_;
-  Arena arena_{static_cast<size_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE))};
+  Arena arena_{static_cast<size_t>(capacity(c10::kCPU))};
   int64_t live_ = 0;
   int64_t peak_ = 0;
 };
@@ -87,12 +86,26 @@ void install() {
   c10::SetCPUAllocator(&Allocator::instance(), /*priority=*/1);
 }
 
-int64_t live_bytes() {
-  return Allocator::instance().live();
+int64_t capacity(c10::Device device) {
+  if (device.is_cpu()) return ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
+  return static_cast<int64_t>(
+      c10::getDeviceAllocator(device.type())->getMemoryInfo(device.index()).second);
 }
 
-int64_t take_peak_bytes() {
-  return Allocator::instance().take_peak();
+int64_t live_bytes(c10::Device device) {
+  if (device.is_cpu()) return Allocator::instance().live();
+  return c10::getDeviceAllocator(device.type())
+      ->getDeviceStats(device.index())
+      .allocated_bytes[0]
+      .current;
+}
+
+int64_t take_peak_bytes(c10::Device device) {
+  if (device.is_cpu()) return Allocator::instance().take_peak();
+  c10::DeviceAllocator& allocator = *c10::getDeviceAllocator(device.type());
+  const int64_t peak = allocator.getDeviceStats(device.index()).allocated_bytes[0].peak;
+  allocator.resetPeakStats(device.index());
+  return peak;
 }
 
 }  // namespace farspan::tensor_memory

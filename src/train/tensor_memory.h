@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/Device.h>
 #include <cstdint>
 
 // The process's CPU tensors. ATen has one allocator a process, so only a command installs this one.
@@ -8,9 +9,11 @@ namespace farspan::tensor_memory {
 // From now on tensors are counted, and large ones reuse pages instead of faulting in new ones.
 void install();
 
-// Both are 0 unless it is installed.
-int64_t live_bytes();
+int64_t capacity(c10::Device device);
+
+// On a CPU, both are 0 unless it is installed.
+int64_t live_bytes(c10::Device device);
 // The most that was live since the last call.
-int64_t take_peak_bytes();
+int64_t take_peak_bytes(c10::Device device);
 
 }  // namespace farspan::tensor_memory

@@ -26,6 +26,7 @@ Terms terms_of(const Job& job) {
   if (job.is_cloud()) return terms;
   terms["wire"] = job.link_wire;
   terms["evaluates"] = job.evaluates ? "1" : "0";
+  terms["traces"] = job.traces ? "1" : "0";
   terms["trains"] = job.trains ? "1" : "0";
   Options options = job.options;
   options.steps = job.last_step();
@@ -68,6 +69,7 @@ int take_number(Terms& terms, const std::string& name, int least, int most) {
 void take_orders(Terms& terms, Job& job) {
   job.link_wire = wire_name(parse_wire(take_text(terms, "wire")));
   job.evaluates = take_number(terms, "evaluates", 0, 1) == 1;
+  job.traces = take_number(terms, "traces", 0, 1) == 1;
   job.trains = take_number(terms, "trains", 0, 1) == 1;
   for (const Option& option : option_table()) {
     if (!option.is_for("told") || !terms.contains(option.name)) continue;

@@ -1,7 +1,5 @@
 #include "train/trainer.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cmath>
@@ -10,6 +8,7 @@
 
 #include "base/hash.h"
 #include "base/text.h"
+#include "comm/card_codec.h"
 #include "comm/collectives.h"
 #include "optim/norm.h"
 #include "train/batch.h"
@@ -90,21 +89,26 @@ Trainer::Trainer(const Job& job, const Groups& groups, Sites sites)
       optimizer_(model_, {.kind = job.options.optimizer == "sgd" ? OptimizerSettings::Kind::kSgd
                                                                  : OptimizerSettings::Kind::kAdamW,
                           .weight_decay = job.options.weight_decay}),
-      executor_(job.placement(), job.layout, sites_, decoder_, model_, executor_settings()) {}
+      executor_(job.placement(), job.layout, sites_, decoder_, model_, executor_settings()) {
+  if (groups.job.meter()->device.is_cpu()) return;
+  for (const Coding& coding : codings_) card::check_wire(coding.wire);
+  card::check_wire(parse_wire(job.link_wire));
+}
 
 Executor::Settings Trainer::executor_settings() const {
   const Options& options = job_.options;
   const auto& members = sites_.ranks().members();
   const int64_t neighbours =
       std::ranges::count(members, members[sites_.ranks().rank()].host, &Group::Member::host);
-  const int64_t memory = ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE);
+  const c10::Device device = sites_.ranks().meter()->device;
+  const int64_t memory = tensor_memory::capacity(device) / (device.is_cpu() ? neighbours : 1);
   return {.format = {job_.model.config.width, dtype_, codings_[kActivations]},
           .link = {parse_wire(job_.link_wire), codings_[kActivations].tally},
           .recompute = options.recompute,
           .random_key = hash_text("dropout", options.seed),
-          .in_flight_bytes = options.in_flight_mb > 0 ? from_megabytes(options.in_flight_mb)
-                                                      : memory / neighbours / 4,
-          .live_bytes = tensor_memory::live_bytes};
+          .in_flight_bytes =
+              options.in_flight_mb > 0 ? from_megabytes(options.in_flight_mb) : memory / 4,
+          .live_bytes = [device] { return tensor_memory::live_bytes(device); }};
 }
 
 int64_t Trainer::evaluation_rows() const {
@@ -138,7 +142,7 @@ Statistics Trainer::take_costs() {
   statistics[kWait].value = meter.wait_nanoseconds.exchange(0) * 1e-9;
   statistics[kSent].value = meter.sent_bytes.exchange(0);
   statistics[kSaved].value = meter.saved_bytes.exchange(0);
-  statistics[kPeak].value = tensor_memory::take_peak_bytes();
+  statistics[kPeak].value = tensor_memory::take_peak_bytes(meter.device);
   statistics[kState].value = lasting.weights + lasting.gradients + optimizer_.moment_bytes();
   for (const Coding& coding : codings_) {
     const SquaredError sums = coding.tally->take();
@@ -182,12 +186,13 @@ StepOutcome Trainer::step(const StepOrder& order) {
                     batch.supervised() > 0 ? 1.0 / batch.supervised() : 0.0);
 
   // One gather within the site, and one message across.
+  const double own = own_norm(model_, options.norm_type);
   Statistics job = take_costs();
   job[kSupervised] = {Rule::kMax, batch.supervised() > 0 ? 1 : 0, true};
   job[kSignal] = {Rule::kMax, order.stop_signal ? order.stop_signal() : 0, true};
-  job[kLoss] = {Rule::kSum, groups.tensor.rank() == 0 ? result.loss : 0};
+  job[kLoss] = {Rule::kSum, groups.tensor.rank() == 0 ? result.loss.item<double>() : 0};
   job[kKept].value = result.activation_bytes;
-  const GlobalNorm site = global_norm(model_, options.norm_type, Sites::pack(job));
+  const GlobalNorm site = global_norm(model_, options.norm_type, Sites::pack(job), own);
   Sites::fold(job, site.riders);
   job[kNorm] = {Rule::kNorm, site.norm, true, options.norm_type};
   const auto at = [&](Entry entry) { return job[entry].value.value_or(0); };
@@ -218,6 +223,7 @@ StepOutcome Trainer::step(const StepOrder& order) {
   if (!std::isfinite(at(kNorm))) outcome.non_finite = blame_non_finite();
 
   groups.job.meter()->enter("update");
+  const Trace::Span span = groups.job.meter()->span(Trace::kCompute, "update");
   if (!outcome.metrics.skipped) {
     optimizer_.step(order.rate, clip_factor(at(kNorm), options.clip), order.update);
   }
@@ -244,7 +250,7 @@ std::optional<double> Trainer::evaluate(const std::optional<Dataset>& data,
     }
     const Agenda agenda = announce(kind, groups.job.meter()->step, batch);
     kind = agenda.kind;
-    loss += executor_.run(agenda, std::bind_front(&Batch::tokens, &batch), 1).loss;
+    loss += executor_.run(agenda, std::bind_front(&Batch::tokens, &batch), 1).loss.item<double>();
     supervised += batch.supervised();
   }
   model_.rest();

@@ -77,8 +77,8 @@ TEST_P(EveryWire, IsFoundByItsName) {
 
 TEST(WireName, AnUnknownOneIsRefusedWithTheChoices) {
   EXPECT_THAT([] { parse_wire("fp4"); },
-              ::testing::ThrowsMessage<InputError>(
-                  ::testing::AllOf(HasSubstr("'fp4'"), HasSubstr("exact, bf16, fp8 or int8"))));
+              ::testing::ThrowsMessage<InputError>(::testing::AllOf(
+                  HasSubstr("'fp4'"), HasSubstr("exact, bf16, fp8, int8 or int4"))));
 }
 
 TEST(EncodedBytes, AShortBlockTakesOnlyWhatItNeeds) {

@@ -57,7 +57,7 @@ std::string target_label(const ::testing::TestParamInfo<TargetAndWire>& info) {
 INSTANTIATE_TEST_SUITE_P(Codec, EveryTarget,
                          ::testing::Combine(::testing::ValuesIn(simd::targets()),
                                             ::testing::Values(Wire::kExact, Wire::kBf16, Wire::kFp8,
-                                                              Wire::kInt8)),
+                                                              Wire::kInt8, Wire::kInt4)),
                          target_label);
 
 TEST_P(EveryTarget, MatchesTheTwinAtEveryMagnitude) {

@@ -77,6 +77,7 @@ void deliver(const std::map<int, Offer>& offers) {
 struct Cluster::State {
   std::vector<int> hosts;
   std::chrono::milliseconds patience;
+  bool as_nccl = false;
   std::mutex mutex;
   std::map<std::pair<std::string, std::vector<int>>, Rendezvous> groups;
   std::vector<Transfer> transfers;
@@ -143,7 +144,20 @@ class ThreadBackend : public c10d::Backend {
         ranks_(std::move(ranks)) {}
 
   // NOLINTNEXTLINE(readability-const-return-type): as c10d declares it
-  const std::string getBackendName() const override { return "threads"; }
+  const std::string getBackendName() const override { return state_->as_nccl ? "nccl" : "threads"; }
+
+  c10::intrusive_ptr<c10d::Work> _allgather_base(
+      at::Tensor& whole, at::Tensor& mine, const c10d::AllgatherOptions& /*unused*/) override {
+    return swap_equal(whole, mine.repeat(getSize()));
+  }
+
+  c10::intrusive_ptr<c10d::Work> _reduce_scatter_base(
+      at::Tensor& mine, at::Tensor& whole, const c10d::ReduceScatterOptions& /*unused*/) override {
+    const at::Tensor terms = at::empty_like(whole);
+    auto work = swap_equal(terms, whole);
+    mine.copy_(terms.view({getSize(), -1}).sum(0));
+    return work;
+  }
 
   c10::intrusive_ptr<c10d::Work> alltoall_base(at::Tensor& received, at::Tensor& sent,
                                                std::vector<int64_t>& sizes_in,
@@ -154,6 +168,13 @@ class ThreadBackend : public c10d::Backend {
   }
 
  private:
+  c10::intrusive_ptr<c10d::Work> swap_equal(const at::Tensor& received, const at::Tensor& sent) {
+    const std::vector<int64_t> sizes(getSize(), sent.nbytes() / getSize());
+    state_->meet("collectives of " + purpose_, ranks_, getRank(),
+                 {received.view(at::kByte), sent.view(at::kByte), sizes, sizes});
+    return c10::make_intrusive<FinishedWork>();
+  }
+
   std::shared_ptr<Cluster::State> state_;
   std::string purpose_;
   std::vector<int> ranks_;
@@ -174,6 +195,10 @@ Cluster::Cluster(std::vector<int> hosts, std::chrono::milliseconds patience)
   state_->hosts = std::move(hosts);
   state_->patience = patience;
   if (at::get_num_threads() > 1) at::set_num_threads(1);
+}
+
+void Cluster::offer_nccl_collectives() const {
+  state_->as_nccl = true;
 }
 
 int Cluster::size() const {

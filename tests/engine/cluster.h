@@ -41,6 +41,8 @@ class Cluster {
                    std::chrono::milliseconds patience = std::chrono::seconds(30));
 
   int size() const;
+  // From now on its backends call themselves nccl, and have an all-gather and a reduce-scatter.
+  void offer_nccl_collectives() const;
 
   // Runs `body` on every rank. A rank that throws wakes the others, and its error is thrown here.
   void run(const Body& body) const;

@@ -50,7 +50,9 @@ void apply_flags(Options& options, const std::string& flags) {
 }
 
 Cluster cluster_of(const Recipe& recipe) {
-  return Cluster(recipe.hosts.empty() ? first_ranks(recipe.ranks) : recipe.hosts);
+  Cluster cluster(recipe.hosts.empty() ? first_ranks(recipe.ranks) : recipe.hosts);
+  if (recipe.on_nccl) cluster.offer_nccl_collectives();
+  return cluster;
 }
 
 std::vector<StepOutcome> take_steps(const Recipe& recipe, const Job& job, Trainer& trainer,
@@ -107,6 +109,7 @@ Job TrainingTest::job_of(const Recipe& recipe, Site site) const {
     (site == Site::kCloud ? options.listen : options.cloud) = "loopback";
   }
   if (site == Site::kCloud) {
+    options.command = "cloud";
     apply_flags(options, recipe.cloud_flags);
     return make_cloud_job(options, check_options(options, recipe.cloud_ranks, true), model);
   }

@@ -40,6 +40,7 @@ struct Recipe {
   bool evaluates = false;  // on all the rows, after each step
   int cloud_ranks = 0;     // if any, the ranks above are an edge's
   std::string cloud_flags;
+  bool on_nccl = false;
 };
 
 constexpr double kDecoderRate = 0.25;

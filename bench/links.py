@@ -1,0 +1,223 @@
+"""Every layout beside every peer, on the bench job, at each rate of the link."""
+
+import functools
+import importlib.util
+import re
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.job import FARSPAN, ON_ATEN, Job, Trainer, farspan, peer
+from bench.measure import Link, Result, compare, scratch
+from bench.report import Report
+
+JOB = Job()
+OPEN, GIGABIT, SLOW, SLOWEST = LINKS = [Link(None), Link(1000), Link(100), Link(20)]
+OPEN_MEGABITS = 20_000  # about what a veth pair carries
+
+OURS = {
+    "exact": farspan("--wire exact"),
+    "fp8": farspan("--grad-wire fp8"),
+    "int4": farspan("--grad-wire int4"),
+    "zero": farspan("--zero 3"),
+    "zero 8bit": farspan("--zero 3 --wire 8bit"),
+    "tp": farspan("--tp 2 --micro-batch 8"),
+    "tp 8bit": farspan("--tp 2 --micro-batch 8 --wire 8bit"),
+    "pp 8bit": farspan("--pp 2 --micro-batch 1 --wire 8bit"),
+}
+# For the targets that are ratios of transfer to compute, which faster products make harder.
+EXTRAS = {
+    OPEN: {"int4 aten": farspan("--grad-wire int4", aten=True)},
+    GIGABIT: {"tp aten": farspan("--tp 2 --micro-batch 8", aten=True)},
+    SLOW: {
+        "int4 aten": farspan("--grad-wire int4", aten=True),
+        "library": peer("farspan.shard, zero=3", "library"),
+        "library 8bit": peer("farspan.shard, zero=3, 8bit", "library --wire 8bit"),
+    },
+}
+
+
+def fastest(
+    report: Report, link: Link, name: str, settings: Sequence[str], warm_up: int = 1
+) -> Trainer:
+    """Tries each of a peer's settings once. The comparison then uses fresh runs of the best."""
+    trials = compare([peer(flags, flags, warm_up) for flags in settings], JOB, link, repeats=1)
+    report.timings(f"Choosing the settings of {name} at {link.name}", trials)
+    return peer(name, min(trials, key=lambda trial: trial.seconds).name, warm_up)
+
+
+def choose_peers(report: Report) -> dict[str, Trainer]:
+    # DDP rebuilds its buckets in its second step, and PowerSGD starts in the third.
+    buckets = [f"ddp --half-gradients --bucket-mb {size}" for size in (1, 5, 25)]
+    halved = fastest(report, SLOW, "DDP, fp16 hook", buckets, 2)
+    splits = [
+        "",
+        "--shared-inputs",
+        "--shared-inputs --loss-parallel",
+        "--sequence-parallel --loss-parallel",
+    ]
+    schedules = ["--micro-batch 1", "--micro-batch 1 --gpipe", "--micro-batch 2"]
+    peers = {
+        "ddp": peer("DDP", f"ddp --bucket-mb {halved.flags[-1]}", 2),
+        "fp16": halved,
+        # On Gloo its hook hangs or fails unless all gradients are in one bucket.
+        "power": peer("DDP, PowerSGD rank 4", "ddp --power-rank 4 --bucket-mb 100", 3),
+        "fsdp": peer("FSDP2", "fsdp2"),
+        "fsdp bf16": peer("FSDP2, bf16 gradients", "fsdp2 --half-gradients"),
+        "dtensor": fastest(
+            report, GIGABIT, "DTensor tensor parallel", [f"tensor {s}" for s in splits]
+        ),
+        "pipeline": fastest(
+            report, SLOW, "torch.distributed.pipelining", [f"pipeline {s}" for s in schedules]
+        ),
+    }
+    if importlib.util.find_spec("deepspeed"):
+        peers["deepspeed"] = peer("DeepSpeed ZeRO-3", "deepspeed", 2)
+    return peers
+
+
+def plan(flags: Sequence[str], aten: bool = False) -> str:
+    with scratch() as folder:
+        model = JOB.write(folder, 1)[1]
+        job = ["--model", model, "--batch", str(JOB.batch), "--seq-len", str(JOB.positions)]
+        command = [
+            *(ON_ATEN if aten else ()),
+            *FARSPAN,
+            "plan",
+            "--device",
+            "cpu",
+            "--threads",
+            "1",
+        ]
+        return subprocess.check_output([*command, *job, *flags], text=True)
+
+
+@functools.cache
+def planned_rate(aten: bool = False) -> float:
+    """GFLOP/s of one core in large products, as `farspan plan` measures it."""
+    return float(re.findall(r"(\d+) GFLOP/s", plan([], aten))[0])
+
+
+def check_plan(report: Report, results: dict[Link, dict[str, Result]]) -> None:
+    rows, worst = [], [0.0, 0.0, 0.0]
+    for link in LINKS:
+        for key, trainer in OURS.items():
+            flags = dict(zip(trainer.flags[::2], trainer.flags[1::2], strict=True))
+            layout = "".join(
+                f"{name} {flags.pop(name)} " for name in ("--tp", "--pp", "--zero") if name in flags
+            )
+            flags = {"--micro-batch": str(JOB.micro_batch), "--ranks": "2"} | flags
+            flags |= {
+                "--link-mbit": str(link.megabits or OPEN_MEGABITS),
+                "--gflops": str(planned_rate()),
+            }
+            listing = plan([word for pair in flags.items() for word in pair])
+            (line,) = re.findall(
+                rf"^ *(\S+) +(\S+) +(\S+)  {layout}--micro-batch", listing, re.MULTILINE
+            )
+            result = results[link][key]
+            measured = (
+                result.seconds,
+                result.metric("peak_bytes") / 1e6,
+                result.metric("sent_bytes") / 1e6,
+            )
+            errors = [100 * (float(a) / b - 1) for a, b in zip(line, measured, strict=True)]
+            worst = [max(old, abs(new)) for old, new in zip(worst, errors, strict=True)]
+            rows.append([link.name, trainer.name, *(f"{error:+.1f}%" for error in errors)])
+    report.table(
+        "`farspan plan` against the measurements",
+        ["Link", "Trainer", "Seconds", "Memory", "Bytes"],
+        rows,
+        rows,
+    )
+    for what, error, limit in zip(
+        ("step time", "memory", "bytes"), worst, (20, 15, 2), strict=True
+    ):
+        report.at_most(f"farspan plan: largest error in {what}, %", error, limit)
+
+
+def check_targets(report: Report, results: dict[Link, dict[str, Result]]) -> None:
+    def faster(link: Link, ours: str, theirs: str, least: float) -> None:
+        one, other = results[link][ours], results[link][theirs]
+        report.at_least(
+            f"{one.name}, {link.name}: speed over {other.name}", other.seconds / one.seconds, least
+        )
+
+    slow = results[SLOW]
+    for key, megabytes in (("fp8", 14.6), ("zero", 84), ("zero 8bit", 22), ("tp", 105)):
+        report.at_most(f"{slow[key].name}: MB a rank a step", slow[key].sent_bytes / 1e6, megabytes)
+    faster(SLOW, "fp8", "fp16", 1.5)
+    faster(SLOW, "zero", "fsdp", 1.5)
+    faster(SLOW, "zero 8bit", "fsdp bf16", 4)
+    for key in ("tp", "tp aten"):
+        faster(GIGABIT, key, "dtensor", 1.4)
+        split = results[GIGABIT][key]
+        hidden = 1 - split.metric("wait_seconds") / (split.sent_bytes * 8 / 1e9)
+        report.at_least(f"{split.name}, {GIGABIT.name}: share of transfer time hidden", hidden, 0.6)
+    for key in ("int4", "int4 aten"):
+        faster(SLOW, key, "power", 1)
+        kept = results[OPEN][key].seconds / slow[key].seconds
+        report.at_least(
+            f"{slow[key].name}, {SLOW.name}: share of the open link's speed", kept, 0.85
+        )
+    for ours, trainer in (("library", "zero"), ("library 8bit", "zero 8bit")):
+        kept = slow[trainer].seconds / slow[ours].seconds
+        report.at_least(f"{slow[ours].name}: share of the trainer's speed over FSDP2", kept, 0.85)
+
+
+def summarise(report: Report, results: dict[Link, dict[str, Result]], keys: Sequence[str]) -> None:
+    def cell(link: Link, result: Result) -> str:
+        times = [run.seconds for run in result.runs]
+        carrying = result.sent_bytes * 8 / 1e6 / (link.megabits or OPEN_MEGABITS)
+        floor = max(
+            carrying, JOB.operations() / 2 / 1e9 / planned_rate(aten=result.name not in names)
+        )
+        spread = f" ±{(max(times) - min(times)) / 2:.2f}" if len(times) > 1 else ""
+        return f"{result.seconds:.2f}{spread} ({floor:.2f})"
+
+    names = {trainer.name for trainer in OURS.values()}
+    rows = []
+    for key in keys:
+        slow = results[SLOW][key]
+        costs = [f"{slow.sent_bytes / 1e6:.1f}", f"{slow.peak_bytes / 1e6:.0f}"]
+        rows.append([slow.name, *costs, *(cell(link, results[link][key]) for link in LINKS)])
+    header = ["Trainer", "MB sent", "Peak MB", *(link.name for link in LINKS)]
+    report.table("Seconds a step: median, half the range, and (the floor)", header, rows, rows)
+
+
+def draw(results: dict[Link, dict[str, Result]], keys: Sequence[str], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "farspan", "font.size": 9})
+    figure, panels = plt.subplots(1, 2, figsize=(9, 4.6), sharey=True, layout="constrained")
+    for key, marker in zip(keys, "osD^v<>P" * 2, strict=False):
+        speeds = [JOB.tokens() / results[link][key].seconds for link in LINKS]
+        label = results[OPEN][key].name.removeprefix("farspan ")
+        panels[0 if key in OURS else 1].plot(
+            [link.name for link in LINKS], speeds, marker=marker, label=label
+        )
+    for panel, title in zip(panels, ("Farspan", "Others"), strict=True):
+        panel.set(title=title, yscale="log")
+        panel.set_yticks(
+            [50, 100, 200, 500, 1000, 2000, 4000], labels=[50, 100, 200, 500, 1000, 2000, 4000]
+        )
+        panel.minorticks_off()
+        panel.grid(alpha=0.3)
+        panel.legend(frameon=False, loc="lower left", fontsize=8)
+    panels[0].set_ylabel("tokens a second")
+    figure.savefig(path, metadata={"Date": None})
+
+
+def links(report: Report, repeats: int) -> None:
+    trainers = OURS | choose_peers(report)
+    results = {}
+    for link in LINKS:
+        chosen = trainers | EXTRAS.get(link, {})
+        # There the link alone sets the time, and a round takes ten minutes.
+        found = compare(list(chosen.values()), JOB, link, 1 if link == SLOWEST else repeats)
+        report.timings(f"The bench job, {link.name}", found)
+        results[link] = dict(zip(chosen, found, strict=True))
+    summarise(report, results, list(trainers))
+    check_targets(report, results)
+    check_plan(report, results)
+    draw(results, list(trainers), report.path.with_suffix(".svg"))

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "base/console.h"
+#include "cli/host.h"
+#include "comm/group.h"
+
+namespace farspan {
+
+// Collective. Prints the layouts that fit. What the options leave out about the machines is
+// measured on `ranks`.
+void run_plan(const Options& options, const Group& ranks, Host& host, Console& console);
+
+}  // namespace farspan

@@ -1,0 +1,112 @@
+#include "comm/packing.h"
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+
+#include "base/error.h"
+#include "comm/card_codec.h"
+
+namespace farspan {
+namespace {
+
+constexpr int64_t kSampledOnCard = 64 * kBlockValues;
+
+std::span<float> floats_of(const at::Tensor& values) {
+  return {values.data_ptr<float>(), static_cast<size_t>(values.numel())};
+}
+
+std::byte* start_of(const at::Tensor& bytes) {
+  return static_cast<std::byte*>(bytes.data_ptr());
+}
+
+void decode_into(Wire wire, const at::Tensor& bytes, const at::Tensor& values, bool add) {
+  if (!bytes.is_cpu()) return card::decode(wire, bytes, values.view(-1), add);
+  (add ? decode_add : decode)(wire, start_of(bytes), floats_of(values));
+}
+
+// Of the first blocks. It stays on the card, so that nothing waits for it.
+at::Tensor sample_on_card(Wire wire, const at::Tensor& values, const at::Tensor& bytes) {
+  const at::Tensor first = values.slice(0, 0, kSampledOnCard);
+  const at::Tensor decoded = at::empty_like(first);
+  card::decode(wire, bytes.narrow(0, 0, encoded_bytes(wire, first.numel())), decoded, false);
+  return at::stack({decoded.sub_(first), first}).to(at::kDouble).square_().sum(1);
+}
+
+}  // namespace
+
+int64_t payload_bytes(Wire wire, at::ScalarType dtype, int64_t count) {
+  return wire == Wire::kExact ? count * static_cast<int64_t>(c10::elementSize(dtype))
+                              : encoded_bytes(wire, count);
+}
+
+void pack(const at::Tensor& values, const Coding& coding, const at::Tensor& bytes) {
+  claim(values);
+  const at::Tensor near = upload(values, bytes.device());
+  if (coding.wire == Wire::kExact) {
+    if (near.is_cpu() && near.is_contiguous()) {
+      std::memcpy(start_of(bytes), near.const_data_ptr(), near.nbytes());
+    } else {
+      bytes.view(near.scalar_type()).view(near.sizes()).copy_(near);
+    }
+    return;
+  }
+  const at::Tensor plain = near.to(at::kFloat).contiguous().view(-1);
+  if (plain.is_cpu()) {
+    encode(coding.wire, floats_of(plain), start_of(bytes));
+    if (coding.tally)
+      coding.tally->add(sample_error(coding.wire, floats_of(plain), start_of(bytes)));
+  } else {
+    card::encode(coding.wire, plain, bytes);
+    if (coding.tally) coding.tally->add(sample_on_card(coding.wire, plain, bytes));
+  }
+}
+
+void unpack(const at::Tensor& bytes, const Incoming& in) {
+  claim(in.values);
+  const bool decodes = in.wire != Wire::kExact || (in.sent_as == at::kFloat && bytes.is_cpu());
+  if (decodes && in.values.scalar_type() == at::kFloat && in.values.is_contiguous() &&
+      in.values.device() == bytes.device()) {
+    decode_into(in.wire, bytes, in.values, in.add);
+    return;
+  }
+  at::Tensor arrived;
+  if (in.wire == Wire::kExact) {
+    arrived = bytes.view(in.sent_as).view(in.values.sizes());
+  } else {
+    arrived = bytes.new_empty(in.values.sizes(), at::kFloat);
+    decode_into(in.wire, bytes, arrived, false);
+  }
+  if (in.add) {
+    in.values.add_(arrived.to(in.values.device()));
+  } else {
+    in.values.copy_(arrived);
+  }
+}
+
+void check_card_codecs(c10::Device device) {
+  if (device.is_cpu() || !card::has_kernels()) return;
+  // A block at each magnitude from subnormal to nearly infinite, and a short one.
+  const at::Tensor magnitudes = at::arange(-150, 126, at::kDouble).exp2().unsqueeze(1);
+  const at::Tensor values =
+      (at::rand({magnitudes.size(0), kBlockValues}, at::detail::createCPUGenerator(1)).sub(0.5) *
+       magnitudes)
+          .to(at::kFloat)
+          .flatten()
+          .slice(0, 0, -3);
+  for (const Wire wire : {Wire::kBf16, Wire::kFp8, Wire::kInt8, Wire::kInt4}) {
+    const auto coded_on = [&](c10::Device where) {
+      const at::Tensor sums = values.to(where, false, /*copy=*/true);
+      const at::Tensor bytes = sums.new_empty({encoded_bytes(wire, sums.numel())}, at::kByte);
+      pack(sums, {wire}, bytes);
+      unpack(bytes, {.values = sums, .wire = wire, .add = true});
+      return at::cat({bytes, sums.view(at::kByte)}).cpu();
+    };
+    if (coded_on(device).equal(coded_on(c10::kCPU))) continue;
+    throw Error(
+        "the {} kernels on {} do not give the bytes that the host's do; build Farspan with "
+        "another CUDA toolkit, or with -DFARSPAN_CUDA=OFF",
+        wire_name(wire), device.str());
+  }
+}
+
+}  // namespace farspan

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "train/job.h"
+
+namespace farspan {
+
+// Equal ranks, on equal hosts.
+struct Machines {
+  int ranks = 1;
+  int ranks_a_host = 1;
+  double memory_bytes = 0;  // of a rank
+  double flops = 1;         // of a rank, in large products
+  double link = 1;          // bytes a second, each way, that a host's ranks share
+  double latency = 0;       // one way, in seconds
+  double inside_host = 1;   // bytes a second for each rank
+  bool cards = false;
+};
+
+// For rows of full length. Each figure is that of the rank where it is largest.
+struct Forecast {
+  double weight_bytes = 0;
+  double gradient_bytes = 0;
+  double moment_bytes = 0;
+  double activation_bytes = 0;
+  double transient_bytes = 0;  // gathered weights, whole gradients and messages
+  double sent_bytes = 0;       // in a step
+  double seconds = 0;          // of a step at one site
+
+  double state_bytes() const { return weight_bytes + gradient_bytes + moment_bytes; }
+  double peak_bytes() const { return state_bytes() + activation_bytes + transient_bytes; }
+};
+
+// It needs no data and no weights, and only `seconds` needs the machines.
+Forecast forecast(const Job& job, const Machines& machines = {});
+
+}  // namespace farspan

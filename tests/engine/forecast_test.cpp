@@ -1,0 +1,75 @@
+#include "train/forecast.h"
+
+#include "engine/training.h"
+#include "train/planner.h"
+
+namespace farspan {
+namespace {
+
+constexpr const char* kWide =
+    R"("hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4,
+    "head_dim": 32, "vocab_size": 384, "num_hidden_layers": 4, "initializer_range": 0.05,)";
+
+class Forecasts : public TrainingTest {};
+
+TEST_F(Forecasts, HaveTheBytesAndTheStateThatTheTrainerMeasures) {
+  for (const char* flags :
+       {"", "--wire 8bit", "--grad-wire int4", "--zero 1 --wire 8bit", "--zero 2 --micro-batch 2",
+        "--zero 3", "--zero 3 --prefetch-mb 1 --micro-batch 2 --wire 8bit",
+        "--zero 3 --prefetch-mb 0 --dtype bf16", "--tp 2", "--tp 2 --recompute", "--pp 2",
+        "--zero 3 --lora-rank 8"}) {
+    const Recipe recipe{
+        2, fmt::format("--optimizer adamw --steps 3 --seq-len 33 --bucket-mb 1 {}", flags), kWide,
+        std::vector<RowShape>(8, {32, 32})};
+    Job job = job_of(recipe);
+    job.options.seq_len = 32;  // the last id of a row is only predicted
+    const Forecast expected = forecast(job);
+    const StepMetrics measured = train(recipe).steps.back();
+    EXPECT_NEAR(expected.sent_bytes / measured.sent_bytes, 1, 0.02) << flags;
+    EXPECT_NEAR(expected.state_bytes() / measured.state_bytes, 1, 0.02) << flags;
+  }
+}
+
+TEST_F(Forecasts, ChooseByMemoryAndLinkForAModelOfAnySize) {
+  Job job = job_of({1, "--batch 2048 --dtype bf16 --optimizer adamw --wire 8bit"});
+  job.options.seq_len = 4096;
+  job.options.micro_batch = 0;
+  job.model.config =
+      ModelConfig::parse(R"({"model_type": "llama", "vocab_size": 128256, "hidden_size": 8192,
+      "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8})",
+                         "70B");
+  Machines machines{.ranks = 1024,
+                    .ranks_a_host = 8,
+                    .memory_bytes = 80e9,
+                    .flops = 600e12,
+                    .link = 50e9,
+                    .inside_host = 300e9,
+                    .cards = true};
+  const std::vector<Candidate> plans = plan_layouts(job.options, job.model, machines);
+  ASSERT_FALSE(plans.empty());
+  // 6 operations a weight a token, at the full rate, is a floor.
+  EXPECT_GT(plans[0].forecast.seconds, 6 * 69e9 * 2048 * 4096 / (1024 * 600e12));
+  for (const Candidate& plan : plans) {
+    EXPECT_LE(plan.forecast.peak_bytes(), 80e9) << plan.flags;
+    EXPECT_GE(plan.forecast.seconds, plans[0].forecast.seconds);
+  }
+  machines.link /= 1000;
+  EXPECT_THAT(plan_layouts(job.options, job.model, machines)[0].flags, HasSubstr("--pp"));
+  machines.ranks = 8;
+  EXPECT_THAT(plan_layouts(job.options, job.model, machines), testing::IsEmpty());
+}
+
+class OnNccl : public TrainingTest {};
+
+TEST_F(OnNccl, ExactWiresUseItsCollectivesAndTrainAsOneRank) {
+  const Trained alone = train({1, "", kWide});
+  for (const auto& [ranks, flags] :
+       {std::pair{2, ""}, {3, "--zero 2 --micro-batch 2"}, {4, "--zero 3 --tp 2"}}) {
+    const Trained split = train({.ranks = ranks, .flags = flags, .config = kWide, .on_nccl = true});
+    EXPECT_TRUE(same_training(split, alone)) << flags;
+    EXPECT_GT(split.cluster.calls(0, "collectives of replicas"), 0) << flags;
+  }
+}
+
+}  // namespace
+}  // namespace farspan

@@ -1,0 +1,109 @@
+#include <hwy/targets.h>
+
+#include "base/hash.h"
+#include "codec/simd.h"
+#include "engine/support.h"
+#include "kernel/rows.h"
+#include "model/attention.h"
+#include "model/pointwise.h"
+#include "split/dropout.h"
+#include "split/product.h"
+
+// The fused kernels on every target, against ATen in fp64.
+namespace farspan {
+namespace {
+
+class EveryKernelTarget : public testing::TestWithParam<int64_t> {
+ protected:
+  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+
+  using Function = std::function<at::Tensor(const Tensors&)>;
+
+  static void expect_agreement(const Tensors& inputs, const Function& fused,
+                               const Function& plain) {
+    std::array<Tensors, 2> results;
+    for (const bool wide : {false, true}) {
+      Tensors leaves;
+      for (const at::Tensor& input : inputs)
+        leaves.push_back(input.to(wide ? at::kDouble : at::kFloat).clone().requires_grad_());
+      const at::Tensor output = (wide ? plain : fused)(leaves);
+      output.backward(noise(output.sizes().vec(), 9).to(output.dtype()));
+      results[wide ? 1 : 0] = {output.detach()};
+      for (const at::Tensor& leaf : leaves) results[wide ? 1 : 0].push_back(leaf.grad());
+    }
+    for (size_t i = 0; i < results[0].size(); ++i)
+      EXPECT_TRUE(agree(results[0][i], results[1][i])) << i;
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, EveryKernelTarget, testing::ValuesIn(simd::targets()),
+                         [](const auto& test) { return std::string(hwy::TargetName(test.param)); });
+
+TEST_P(EveryKernelTarget, NormAndSwigluAtAnyWidth) {
+  for (const int64_t width : {3, 16, 37}) {
+    expect_agreement(
+        {noise({70, width}, 1), noise({width}, 2)},
+        [](const Tensors& in) { return rms_norm(in[0], in[1], 0.01); },
+        [](const Tensors& in) {
+          return in[0] * (in[0].square().mean(1, true) + 0.01).rsqrt() * in[1];
+        });
+    for (const double spread : {1, 100}) {
+      expect_agreement(
+          {spread * noise({5, 2 * width}, 3)}, [](const Tensors& in) { return swiglu(in[0]); },
+          [](const Tensors& in) { return at::silu(in[0].chunk(2, 1)[0]) * in[0].chunk(2, 1)[1]; });
+    }
+  }
+}
+
+TEST_P(EveryKernelTarget, RotaryAttention) {
+  ModelConfig config;
+  for (int i = 0; i < 19; ++i)
+    config.rotary_frequencies.push_back(1.0F / static_cast<float>(i + 1));
+  const auto attention = [&](const Tensors& in) {
+    const Tensors parts = in[0].chunk(3, 1);
+    return attend(parts[0], parts[1], parts[2], Packing(config, {4, 3}, {}, in[0].options()), 0,
+                  {});
+  };
+  expect_agreement({noise({7, 6, 38}, 4)}, attention, attention);
+}
+
+TEST_P(EveryKernelTarget, ExponentialsKeepWhatIsNotFinite) {
+  for (const int64_t width : {1, 16, 37}) {
+    const at::Tensor logits = 30 * noise({width}, 5);
+    const at::Tensor weights = logits.clone();
+    const auto [largest, sum] = kernel::exponentiate(weights.data_ptr<float>(), width);
+    EXPECT_EQ(largest, logits.max().item<float>());
+    EXPECT_TRUE(agree(weights / sum, logits.softmax(0, at::kDouble)));
+    for (const float odd : {NAN, INFINITY}) {
+      weights.copy_(logits)[width / 3] = odd;
+      EXPECT_TRUE(std::isnan(kernel::exponentiate(weights.data_ptr<float>(), width).sum));
+    }
+  }
+}
+
+TEST(Products, LargeOnesAreRightInEveryLayoutAndOverwriteNans) {
+  const at::Tensor wide = noise({300, 500}, 6);
+  for (const at::Tensor& left : {wide.narrow(1, 3, 300), wide.narrow(1, 0, 300).contiguous().t()}) {
+    for (const at::Tensor& right : {wide, noise({500, 300}, 7).t()}) {
+      const at::Tensor expected = left.to(at::kDouble).mm(right.to(at::kDouble));
+      const at::Tensor out = at::full({300, 500}, NAN);
+      multiply_into(out, left, right);
+      EXPECT_TRUE(agree(out, expected));
+      multiply_into(out, left, right, /*add=*/true);
+      EXPECT_TRUE(agree(out, 2 * expected));
+    }
+  }
+}
+
+TEST(Dropout, ACardDrawsWhatTheHostDoes) {
+  const std::vector<int64_t> keys{0, -1, static_cast<int64_t>(mix(1, 2)), INT64_MIN};
+  const at::Tensor draws = dropout_draws(at::tensor(keys), 50);
+  for (int64_t row = 0; row < std::ssize(keys); ++row) {
+    for (int64_t i = 0; i < 50; ++i)
+      EXPECT_EQ(draws[row][i].item<int64_t>(), mix(keys[row], i) >> 32);
+  }
+}
+
+}  // namespace
+}  // namespace farspan

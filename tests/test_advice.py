@@ -1,0 +1,70 @@
+"""Traces, plans, and what a run says about devices and memory."""
+
+import json
+import re
+import shlex
+import sys
+
+import pytest
+
+from files import write_config
+from processes import FARSPAN, flags, only_error, run, run_ranks, train, train_command
+
+LLAMA_70B = {
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+
+
+def test_a_trace_has_every_kind_of_work_on_every_rank(job, out):
+    train(**job, steps=2, nproc=2, zero=3, wire="8bit", trace=out / "trace.json")
+    events = json.loads((out / "trace.json").read_text())["traceEvents"]
+    names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    assert sorted(names.values()) == ["rank 0", "rank 1"]
+    for process in names:
+        spans = [e for e in events if e["ph"] == "X" and e["pid"] == process]
+        assert {span["cat"] for span in spans} == {"compute", "codec", "transfer", "wait"}
+        assert [span["name"] for span in spans].count("update") == 2
+        assert min(min(span["ts"], span["dur"]) for span in spans) >= 0
+
+
+def test_a_plan_for_1024_cards_needs_only_the_config_and_is_labelled(tmp_path):
+    model = write_config(tmp_path / "70b", **LLAMA_70B)
+    cards = flags(device="cuda", ranks=1024, ranks_per_host=8, gflops=6e5, link_mbit=4e5)
+    command = [*FARSPAN, "plan", *flags(model=model, batch=2048, seq_len=4096), *cards]
+    output = run([*command, "--memory-gb", 72])
+    assert "Predictions, not measurements" in output
+    assert output.splitlines()[-1].startswith("torchrun --nnodes 128 --nproc-per-node 8")
+    assert "no layout of 1024 ranks" in only_error(run([*command, "--memory-gb", 1], 2))
+
+
+def test_a_plan_measures_the_machine_and_its_command_runs(job, out):
+    output = run_ranks(
+        [[*FARSPAN, "plan", *flags(model=job["model"], device="cpu", wire="8bit")]] * 2
+    )
+    assert re.search(r"^2 ranks, 2 a host, each with .* and [1-9]\d* GFLOP/s", output, re.MULTILINE)
+    words = shlex.split(output.splitlines()[-1])
+    run([*FARSPAN, *({"FILE": job["data"], "DIR": out}.get(word, word) for word in words[1:])])
+    assert (out / "model/model.safetensors").exists()
+
+
+def test_running_out_of_memory_gives_the_table_and_remedies(job, tmp_path):
+    model = write_config(tmp_path / "huge", vocab_size=2**24, hidden_size=2**22, head_dim=8)
+    output = run(train_command(**job | {"model": model}, device="cpu"), 1)
+    assert "out of memory" in only_error(output)
+    assert re.search(r"^  moments +[\d.]+ [TP]B$", output, re.MULTILINE)
+    assert "--zero 3" in output
+
+
+def test_cuda_without_a_card_is_refused(job, call):
+    assert "finds no card" in call("train", *flags(**job, device="cuda"), status=2)
+
+
+@pytest.mark.slow
+def test_the_check_for_cards_passes_on_the_cpu(request):
+    run([sys.executable, request.path.with_name("gpu_check.py"), "--device", "cpu"])
