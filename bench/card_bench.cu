@@ -40,16 +40,21 @@ int main() {
   uint8_t* bytes = nullptr;
   cudaMalloc(&values, 4 * kValues);
   cudaMalloc(&bytes, 4 * kValues);
-  if (const cudaError_t error = cudaMemcpy(values, host.data(), 4 * kValues, cudaMemcpyHostToDevice)) {
+  if (const cudaError_t error =
+          cudaMemcpy(values, host.data(), 4 * kValues, cudaMemcpyHostToDevice)) {
     std::fprintf(stderr, "%s\n", cudaGetErrorString(error));
     return 1;
   }
-  const double copy = gigabytes_a_second([&] { cudaMemcpyAsync(bytes, values, 4 * kValues, cudaMemcpyDeviceToDevice); });
+  const double copy = gigabytes_a_second(
+      [&] { cudaMemcpyAsync(bytes, values, 4 * kValues, cudaMemcpyDeviceToDevice); });
   std::printf("copy: %.0f GB/s\n", copy);
   for (const Wire wire : {Wire::kBf16, Wire::kFp8, Wire::kInt8, Wire::kInt4}) {
-    const double encode = gigabytes_a_second([&] { farspan::cuda::encode(wire, values, kValues, bytes, nullptr); });
-    const double add = gigabytes_a_second([&] { farspan::cuda::decode(wire, bytes, values, kValues, true, nullptr); });
-    std::printf("%s: encode %.0f%%, decode and add %.0f%% of that\n", farspan::wire_name(wire).data(), 100 * encode / copy, 100 * add / copy);
+    const double encode =
+        gigabytes_a_second([&] { farspan::cuda::encode(wire, values, kValues, bytes, nullptr); });
+    const double add = gigabytes_a_second(
+        [&] { farspan::cuda::decode(wire, bytes, values, kValues, true, nullptr); });
+    std::printf("%s: encode %.0f%%, decode and add %.0f%% of that\n",
+                farspan::wire_name(wire).data(), 100 * encode / copy, 100 * add / copy);
   }
   return cudaDeviceSynchronize() == cudaSuccess ? 0 : 1;
 }

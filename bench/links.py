@@ -50,6 +50,7 @@ def choose_peers(report: Report) -> dict[str, Trainer]:
     # DDP rebuilds its buckets in its second step, and PowerSGD starts in the third.
     buckets = [f"ddp --half-gradients --bucket-mb {size}" for size in (1, 5, 25)]
     halved = fastest(report, SLOW, "DDP, fp16 hook", buckets, 2)
+    lowered = [f"ddp --power-rank 4 --bucket-mb {size}" for size in (5, 25)]
     splits = [
         "",
         "--shared-inputs",
@@ -60,8 +61,7 @@ def choose_peers(report: Report) -> dict[str, Trainer]:
     peers = {
         "ddp": peer("DDP", f"ddp --bucket-mb {halved.flags[-1]}", 2),
         "fp16": halved,
-        # On Gloo its hook hangs or fails unless all gradients are in one bucket.
-        "power": peer("DDP, PowerSGD rank 4", "ddp --power-rank 4 --bucket-mb 100", 3),
+        "power": fastest(report, SLOW, "DDP, PowerSGD rank 4", lowered, 3),
         "fsdp": peer("FSDP2", "fsdp2"),
         "fsdp bf16": peer("FSDP2, bf16 gradients", "fsdp2 --half-gradients"),
         "dtensor": fastest(
@@ -211,7 +211,7 @@ def draw(results: dict[Link, dict[str, Result]], keys: Sequence[str], path: Path
 def links(report: Report, repeats: int) -> None:
     trainers = OURS | choose_peers(report)
     results = {}
-    for link in LINKS:
+    for link in reversed(LINKS):
         chosen = trainers | EXTRAS.get(link, {})
         # There the link alone sets the time, and a round takes ten minutes.
         found = compare(list(chosen.values()), JOB, link, 1 if link == SLOWEST else repeats)

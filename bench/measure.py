@@ -23,7 +23,7 @@ from bench.ranks import Rank, RunError, start_local, wait, watch
 MOST_STEPS = 16
 TIMED_SECONDS = 3.0  # at least, in whole steps
 POLL_SECONDS = 0.004
-TIMEOUT_SECONDS = 1800
+TIMEOUT_SECONDS = 900
 
 Metrics = list[dict[str, float]]
 

@@ -153,10 +153,9 @@ void bind_wrapper(py::module_& module) {
 }  // namespace
 
 void bind_library(py::module_& module) {
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): as pybind11 declares it
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
-      std::rethrow_exception(thrown);
+      std::rethrow_exception(std::move(thrown));
     } catch (const InputError& error) {
       PyErr_SetString(PyExc_ValueError, error.what());
     } catch (const c10::Error& error) {

@@ -4,6 +4,7 @@ import argparse
 import fcntl
 import hashlib
 import importlib.metadata
+import itertools
 import json
 import os
 import re
@@ -58,7 +59,7 @@ def configure() -> dict[Path, list[str]]:
             sys.exit(f"CMake could not configure {BUILD}, so clang-tidy did not run")
         entries = json.loads((BUILD / "compile_commands.json").read_text())
     flags = {}
-    for entry in entries:
+    for entry in (entry for entry in entries if entry["file"].endswith(".cpp")):
         words = shlex.split(entry["command"])
         # -Werror would make errors that NOLINT and the header filter cannot silence.
         flags[Path(entry["file"])] = [w for w in words[1 : words.index("-o")] if w != "-Werror"]
@@ -69,7 +70,11 @@ def choose_units(paths: list[Path], flags: dict[Path, list[str]]) -> list[Unit]:
     """A unit for each source, and one that includes each header that those do not reach."""
     # For files that CMake does not build, such as fuzz targets.
     widest = max(flags.values(), key=len)
-    fallback = [*widest, f"-I{ROOT}/src", f"-I{ROOT}/tests", "-xc++"]
+    others = {
+        b for words in flags.values() for a, b in itertools.pairwise(words) if a == "-isystem"
+    }
+    fallback = [*widest, *(f"-isystem{folder}" for folder in sorted(others)), "-xc++"]
+    fallback += [f"-I{ROOT}/{folder}" for folder in ("src", "tests", "include")]
     units = [Unit.read(p, flags.get(p, fallback)) for p in paths if p.suffix == ".cpp"]
     built = [Unit.read(path, its_flags) for path, its_flags in flags.items()]
     for header in (path for path in paths if path.suffix == ".h"):

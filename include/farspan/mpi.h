@@ -4,12 +4,10 @@
 
 #include "farspan/group.h"
 
-namespace farspan {
-inline namespace v1 {
+namespace farspan::inline v1 {
 
 // Collective. The group has a duplicate of `communicator`. MPI must have been started with
 // MPI_THREAD_MULTIPLE. Link farspan::mpi.
 Group group_from_mpi(MPI_Comm communicator, c10::Device device = c10::kCPU);
 
-}  // namespace v1
-}  // namespace farspan
+}  // namespace farspan::inline v1

@@ -48,7 +48,7 @@ class ShardedModule {
   torch::OrderedDict<std::string, at::Tensor> named_parameters() const;
 
   // Returns the norm before clipping. If it is not finite, every rank drops its gradients.
-  double clip_grad_norm_(double max_norm, double norm_type = 2);  // NOLINT: libtorch's name
+  double clip_grad_norm_(double max_norm, double norm_type = 2);
 
   // With the buffers, and the state of an AdamW, Adam or SGD. Any number of ranks can load it.
   void save(const std::filesystem::path& folder, torch::optim::Optimizer* optimizer = nullptr);

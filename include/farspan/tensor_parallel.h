@@ -8,8 +8,7 @@
 
 #include "farspan/group.h"
 
-namespace farspan {
-inline namespace v1 {
+namespace farspan::inline v1 {
 
 // How a sequence is spread over a group: evenly, with the longer parts first. Where the whole
 // `length` is needed and not given, the ranks ask each other, which costs a round trip.
@@ -71,8 +70,6 @@ class RowParallelLinearImpl : public torch::nn::Module {
 TORCH_MODULE(RowParallelLinear);
 
 // For a module that has such layers and is not sharded; see ShardedModule::clip_grad_norm_.
-double clip_grad_norm_(const torch::nn::Module& module, double max_norm,
-                       double norm_type = 2);  // NOLINT: libtorch's name
+double clip_grad_norm_(const torch::nn::Module& module, double max_norm, double norm_type = 2);
 
-}  // namespace v1
-}  // namespace farspan
+}  // namespace farspan::inline v1

@@ -19,7 +19,7 @@ _HOMES = {
         "mark_replicated",
     ],
 }
-__all__ = [name for names in _HOMES.values() for name in names]  # noqa: PLE0604, they are strings
+__all__ = [name for names in _HOMES.values() for name in names]
 
 
 # Loaded on first use, so that the command can report a wrong PyTorch in one line.

@@ -31,10 +31,11 @@ def choose_units(model: nn.Module, wanted: Units | None) -> dict[nn.Module, str]
     chosen = list(repeated_blocks(model) if wanted is None else wanted)
     classes = tuple(item for item in chosen if isinstance(item, type))
     modules = {item for item in chosen if not isinstance(item, type)}
-    units = {model: "the model"}
-    for name, module in model.named_modules():
-        if name and (module in modules or isinstance(module, classes)):
-            units[module] = name
+    units = {model: "the model"} | {
+        module: name
+        for name, module in model.named_modules()
+        if name and (module in modules or isinstance(module, classes))
+    }
     missing = [type(module).__name__ for module in modules - units.keys()]
     missing += [
         kind.__name__ for kind in classes if not any(isinstance(unit, kind) for unit in units)

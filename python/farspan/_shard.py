@@ -20,7 +20,7 @@ _STATE = "_farspan"
 
 
 class Sharding:
-    """The user's parameters become the shards. While a unit runs, whole leaves stand in for them."""
+    """The user's parameters become the shards. While a unit runs, leaves stand in for them."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Sharding:
             wire,
             replicas,
             tensor_team,
-            lambda unit, lent: weak._swap(unit, lent),
+            partial(Sharding._swap, weak),
             lambda: list(lasting_buffers(weak.model).values()),
         )
 

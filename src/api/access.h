@@ -7,8 +7,7 @@
 // The public ones.
 #include "farspan/farspan.h"
 
-namespace farspan {
-inline namespace v1 {
+namespace farspan::inline v1 {
 
 // The tensor-parallel layers of a module.
 struct Splits {
@@ -29,5 +28,4 @@ void read_optimizer(torch::optim::Optimizer& optimizer, const Wrapper& model, Ex
 void restore_optimizer(torch::optim::Optimizer& optimizer, const Wrapper& model, Extras& extras,
                        std::span<const at::Tensor> notes);
 
-}  // namespace v1
-}  // namespace farspan
+}  // namespace farspan::inline v1

@@ -1,7 +1,6 @@
 #include "api/access.h"
 
-namespace farspan {
-inline namespace v1 {
+namespace farspan::inline v1 {
 
 Group::Group(c10::Device device) : team_(std::make_shared<Team>(device)) {}
 
@@ -28,5 +27,4 @@ at::Tensor reduce_scatter(const Group& group, const at::Tensor& values, const st
   return Access::team(group)->reduce_scatter(values, wire_for(wire, Cargo::kGradients));
 }
 
-}  // namespace v1
-}  // namespace farspan
+}  // namespace farspan::inline v1

@@ -4,8 +4,7 @@
 
 #include "api/access.h"
 
-namespace farspan {
-inline namespace v1 {
+namespace farspan::inline v1 {
 namespace {
 
 namespace optim = torch::optim;
@@ -74,5 +73,4 @@ void restore_optimizer(optim::Optimizer& optimizer, const Wrapper& model, Extras
     optimizer.param_groups()[i].options().set_lr(notes[1][i].item<double>());
 }
 
-}  // namespace v1
-}  // namespace farspan
+}  // namespace farspan::inline v1

@@ -5,8 +5,7 @@
 #include <c10/util/ScopeExit.h>
 #include "api/access.h"
 
-namespace farspan {
-inline namespace v1 {
+namespace farspan::inline v1 {
 namespace {
 
 // Each parameter once, in the innermost unit that holds all its uses; a shared one in the module.
@@ -140,5 +139,4 @@ std::map<std::string, at::Tensor> ShardedModule::full_state_dict() {
   return state;
 }
 
-}  // namespace v1
-}  // namespace farspan
+}  // namespace farspan::inline v1

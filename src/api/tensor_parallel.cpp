@@ -1,7 +1,6 @@
 #include "api/access.h"
 
-namespace farspan {
-inline namespace v1 {
+namespace farspan::inline v1 {
 namespace {
 
 Sequence sequence_of(const Group& group, const SequenceOptions& options) {
@@ -102,5 +101,4 @@ double clip_grad_norm_(const torch::nn::Module& module, double max_norm, double 
   return clip_gradients(all, max_norm, norm_type, nullptr, splits.team.get());
 }
 
-}  // namespace v1
-}  // namespace farspan
+}  // namespace farspan::inline v1

@@ -63,7 +63,10 @@ void measure_link(const Group& ranks, Machines& machines) {
   machines.latency = idle / 2;
   int64_t bytes = 1 << 18;
   double seconds = swap(bytes, 1);
-  for (; seconds < 1 + idle && bytes < 1 << 27; seconds = swap(bytes, 1)) bytes *= 2;
+  while (seconds < 1 + idle && bytes < 1 << 27) {
+    bytes *= 2;
+    seconds = swap(bytes, 1);
+  }
   machines.link =
       static_cast<double>(bytes) * machines.ranks_a_host / std::max(seconds - idle, seconds / 2);
 }

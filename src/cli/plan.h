@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/console.h"
+#include "base/options.h"
 #include "cli/host.h"
 #include "comm/group.h"
 

@@ -52,6 +52,10 @@ class Wrapper final : public BackwardObserver, public std::enable_shared_from_th
   const Groups& rest(const char* purpose);
   void note_new_weights() { stale_ = true; }
 
+  void enters(const std::shared_ptr<Call>& call) override;
+  void leaves(const Call& call) override;
+  bool expects(int unit) const override { return units_[unit].expected + units_[unit].blind > 0; }
+
  private:
   struct UnitState {
     std::vector<size_t> weights;
@@ -70,10 +74,6 @@ class Wrapper final : public BackwardObserver, public std::enable_shared_from_th
   void start_backward();
   void take_gradients(int unit);
   void finish_backward();
-
-  void enters(const std::shared_ptr<Call>& call) override;
-  void leaves(const Call& call) override;
-  bool expects(int unit) const override { return units_[unit].expected + units_[unit].blind > 0; }
 
   std::vector<Weight> weights_;
   Settings settings_;

@@ -3,12 +3,10 @@
 #include "farspan/mpi.h"
 #include "mpi/backend.h"
 
-namespace farspan {
-inline namespace v1 {
+namespace farspan::inline v1 {
 
 Group group_from_mpi(MPI_Comm communicator, c10::Device device) {
   return Group(make_mpi_backend(communicator), device);
 }
 
-}  // namespace v1
-}  // namespace farspan
+}  // namespace farspan::inline v1
