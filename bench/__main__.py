@@ -16,6 +16,7 @@ from bench.ranks import RunError
 from bench.report import Report
 from bench.saving import saving
 from bench.sites import sites
+from bench.tuning import tuning
 
 DEFAULT_SUITES = {
     "links": links,
@@ -25,23 +26,22 @@ DEFAULT_SUITES = {
     "saving": saving,
     "sites": sites,
 }
-ALL_SUITES = [*DEFAULT_SUITES, "quality"]
-LOCAL_SUITES = {"memory", "saving", "sites", "quality"}
+# These need a file of --data, which is not in the repository.
+DATA_SUITES = {"quality": (quality, "shakespeare.txt"), "tuning": (tuning, "gsm8k.jsonl")}
+ALL_SUITES = [*DEFAULT_SUITES, *DATA_SUITES]
+LOCAL_SUITES = {"memory", "saving", "sites", *DATA_SUITES}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     names = ", ".join(ALL_SUITES)
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"{names}; all but quality by default"
+        "suites", nargs="*", metavar="SUITE", help=f"{names}; the last two only if named"
     )
     parser.add_argument("--repeats", type=int, default=3, help="runs behind each timing (3)")
     parser.add_argument("--out", type=Path, default="out/bench", help="for the JSON (%(default)s)")
     parser.add_argument(
-        "--text",
-        type=Path,
-        default="../shared/data/shakespeare.txt",
-        help="what the quality suite trains on (%(default)s)",
+        "--data", type=Path, default="../shared/data", help="has their files (%(default)s)"
     )
     args = parser.parse_args()
     for suite in args.suites:
@@ -52,9 +52,9 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def reason_to_skip(suite: str, text: Path) -> str | None:
-    if suite == "quality" and not text.is_file():
-        return f"{text} does not exist; name about 1 MB of text with --text"
+def reason_to_skip(suite: str, data: Path) -> str | None:
+    if suite in DATA_SUITES and not (data / DATA_SUITES[suite][1]).is_file():
+        return f"{data} has no {DATA_SUITES[suite][1]}; name a folder that does with --data"
     if suite not in LOCAL_SUITES and not can_make_hosts():
         return "it needs network namespaces; run it as root, with iproute2 installed"
     return None
@@ -67,13 +67,14 @@ def main() -> int:
     args.out.mkdir(parents=True, exist_ok=True)
     status = 0
     for suite in args.suites or DEFAULT_SUITES:
-        if reason := reason_to_skip(suite, args.text):
+        if reason := reason_to_skip(suite, args.data):
             print(f"## {suite}\n\nSkipped: {reason}.\n")
             continue
         report = Report(suite, args.out / f"{suite}.json")
         try:
-            if suite == "quality":
-                quality(report, args.text, args.out / "quality.svg")
+            if suite in DATA_SUITES:
+                run, name = DATA_SUITES[suite]
+                run(report, args.data / name)
             else:
                 DEFAULT_SUITES[suite](report, args.repeats)
         except RunError as error:

@@ -1,28 +1,55 @@
-"""Prints, as JSON, the loss that transformers gives each model folder on the bytes of a text."""
+"""Prints, as JSON, the loss that transformers gives each model folder on some held-out data."""
 
 import argparse
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+IGNORED = -100
+Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]  # ids and labels
+
+
+def bytes_of(text: Path, length: int) -> Batches:
+    rows = torch.tensor(list(text.read_bytes())).unfold(0, length, length)
+    return ((ids, ids) for ids in rows.split(32))
+
+
+def answers_in(rows: Path, folder: Path) -> Batches:
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    for row in map(json.loads, rows.read_bytes().splitlines()):
+        question = tokenizer(row["question"]).input_ids
+        answer = tokenizer(row["answer"], add_special_tokens=False).input_ids
+        answer.append(tokenizer.eos_token_id)
+        yield torch.tensor([question + answer]), torch.tensor([[IGNORED] * len(question) + answer])
 
 
 @torch.inference_mode()
-def mean_loss(folder: Path, rows: torch.Tensor) -> float:
+def mean_loss(folder: Path, batches: Batches) -> float:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    total = sum(model(input_ids=ids, labels=ids).loss.item() * len(ids) for ids in rows.split(32))
-    return float(total / len(rows))
+    total, count = 0.0, 0
+    for ids, labels in batches:
+        supervised = int((labels[:, 1:] != IGNORED).sum())
+        total += model(input_ids=ids, labels=labels).loss.item() * supervised
+        count += supervised
+    return total / count
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path)
-    parser.add_argument("length", type=int, help="of a row")
+    parser.add_argument("data", type=Path)
+    parser.add_argument("length", type=int, help="of a row of bytes; 0 for questions and answers")
     parser.add_argument("models", type=Path, nargs="+")
     args = parser.parse_args()
-    rows = torch.tensor(list(args.text.read_bytes())).unfold(0, args.length, args.length)
-    print(json.dumps([mean_loss(folder, rows) for folder in args.models]))
+    losses = [
+        mean_loss(
+            model, bytes_of(args.data, args.length) if args.length else answers_in(args.data, model)
+        )
+        for model in args.models
+    ]
+    print(json.dumps(losses))
 
 
 if __name__ == "__main__":

@@ -50,7 +50,6 @@ def choose_peers(report: Report) -> dict[str, Trainer]:
     # DDP rebuilds its buckets in its second step, and PowerSGD starts in the third.
     buckets = [f"ddp --half-gradients --bucket-mb {size}" for size in (1, 5, 25)]
     halved = fastest(report, SLOW, "DDP, fp16 hook", buckets, 2)
-    lowered = [f"ddp --power-rank 4 --bucket-mb {size}" for size in (5, 25)]
     splits = [
         "",
         "--shared-inputs",
@@ -61,7 +60,8 @@ def choose_peers(report: Report) -> dict[str, Trainer]:
     peers = {
         "ddp": peer("DDP", f"ddp --bucket-mb {halved.flags[-1]}", 2),
         "fp16": halved,
-        "power": fastest(report, SLOW, "DDP, PowerSGD rank 4", lowered, 3),
+        # With several buckets its hook's collectives race on Gloo, and the ranks abort.
+        "power": peer("DDP, PowerSGD rank 4", "ddp --power-rank 4 --bucket-mb 100", 3),
         "fsdp": peer("FSDP2", "fsdp2"),
         "fsdp bf16": peer("FSDP2, bf16 gradients", "fsdp2 --half-gradients"),
         "dtensor": fastest(

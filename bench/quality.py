@@ -29,7 +29,7 @@ LIMITS = {SHARDED: 0.25, INT4: 0.5}  # in % of the exact loss
 PEER_SEEDS = range(1, 4)
 SMOOTHING_STEPS = 10
 TINY = Llama(128, 384, 4, 4, 4, 256, tie_word_embeddings=False)
-DDP, POWER = "ddp", "ddp --power-rank 4"
+DDP, POWER = "ddp", "ddp --power-rank 4 --bucket-mb 100"
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def draw(outcomes: dict[str, Outcome], path: Path) -> None:
     figure.savefig(path, metadata={"Date": None})
 
 
-def quality(report: Report, text: Path, chart: Path) -> None:
+def quality(report: Report, text: Path) -> None:
     with scratch() as folder:
         training, held_out = folder / "training.txt", folder / "held-out.txt"
         content = text.read_text(encoding="utf-8")
@@ -144,5 +144,6 @@ def quality(report: Report, text: Path, chart: Path) -> None:
         rows,
         {flags: asdict(outcome) for flags, outcome in every.items()},
     )
+    chart = report.path.with_suffix(".svg")
     draw(outcomes, chart)
     print(f"The training curves are in {chart}\n")

@@ -31,7 +31,6 @@ def new_environment(folder):
 
 
 def pip(python, *words):
-    # In the checkout's own paths the compiler's cache serves every build but the first.
     settings = ["--no-build-isolation", "--no-deps", "--no-cache-dir"]
     return build(
         python,
@@ -105,7 +104,8 @@ def test_another_pytorch_is_named(installed, tmp_path):
 @pytest.mark.slow
 def test_a_git_url_trains(tmp_path, out):
     python = new_environment(tmp_path / "environment")
-    pip(python, "install", f"git+file://{ROOT}")
+    # Also the build of a machine that has no CUDA toolkit.
+    pip(python, "install", f"git+file://{ROOT}", "--config-settings=cmake.define.FARSPAN_CUDA=OFF")
     assert_trains(python, out)
 
 

@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 from farspan import _core
 
+_Outcome = torch.futures.Future[tuple[str, torch.Tensor]]
 _TEAMS: dict[tuple[dist.ProcessGroup | None, torch.device], _core.Team] = {}
 
 
@@ -28,7 +29,9 @@ def _twin_of(group: dist.ProcessGroup, device: torch.device) -> object:
     if isinstance(original, dist.ProcessGroupGloo):
         return dist.ProcessGroupGloo(*place, original.options._timeout)
     if dist.is_nccl_available() and isinstance(original, dist.ProcessGroupNCCL):
-        return dist.ProcessGroupNCCL(*place, original.options._timeout)
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = original.options._timeout
+        return dist.ProcessGroupNCCL(*place, options)
     raise ValueError(f"the group's backend is {dist.get_backend(group)}; it must be gloo or nccl")
 
 
@@ -58,14 +61,15 @@ def fp8_hook(
 ) -> torch.futures.Future[torch.Tensor]:
     """For `ddp.register_comm_hook(None, farspan.fp8_hook)`; or give DDP's own group for None."""
     buffer = bucket.buffer()
-    future: torch.futures.Future[str] = torch.futures.Future(
-        devices=None if buffer.is_cpu else [buffer.device]
-    )
+    # A future on a card orders its reader after the stream that gave it a tensor.
+    future: _Outcome = torch.futures.Future(devices=None if buffer.is_cpu else [buffer.device])
 
-    def result(done: torch.futures.Future[str]) -> torch.Tensor:
-        if failure := done.value():
+    def result(done: _Outcome) -> torch.Tensor:
+        failure, mean = done.value()
+        if failure:
             raise RuntimeError(failure)
-        return buffer
+        return mean
 
-    team_of(group, buffer.device).start_fp8_mean(bucket.gradients(), future.set_result)
+    team = team_of(group, buffer.device)
+    team.start_fp8_mean(bucket.gradients(), lambda failure: future.set_result((failure, buffer)))
     return future.then(result)

@@ -2,6 +2,7 @@
 
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
@@ -15,7 +16,7 @@ def launch(ranks: int, restarts: int) -> int:
 
 
 def make_gloo(store: dist.Store, rank: int, size: int, address: str, timeout: int) -> object:
-    gloo = dist.ProcessGroupGloo
+    gloo: Any = dist.ProcessGroupGloo  # its stub lacks _Options
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address)]
     options._threads = 1  # a group runs one collective at a time
@@ -31,7 +32,9 @@ def make_nccl(store: dist.Store, rank: int, size: int, interface: str, timeout: 
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     # Its monitor would poll the store, and the watchdog takes any traffic for progress.
     os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
-    return dist.ProcessGroupNCCL(store, rank, size, timedelta(seconds=timeout))
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timedelta(seconds=timeout)
+    return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
 def fetch_model(name: bytes, patterns: list[str]) -> bytes:

@@ -120,9 +120,9 @@ class _Agent(SimpleElasticAgent):
 
     def _await_failure(self) -> int:
         deadline = time.monotonic() + _LAST_WORDS_SECONDS
-        for rank in self._ranks:
+        for process in self._ranks:
             with suppress(subprocess.TimeoutExpired):
-                rank.wait(max(0.0, deadline - time.monotonic()))
+                process.wait(max(0.0, deadline - time.monotonic()))
         statuses = [rank.returncode for rank in self._ranks]
         for rank, status in enumerate(statuses):
             if status is not None and status < 0 and not self._stop_signal:

@@ -131,7 +131,7 @@ def shard(
     if not hasattr(model, "no_sync"):
         object.__setattr__(model, "no_sync", partial(no_sync, model))
     if zero > 0 and dist.is_initialized() and dist.get_world_size(group) > 1:
-        model.register_state_dict_pre_hook(_refuse_state_dict)
+        nn.Module.register_state_dict_pre_hook(model, _refuse_state_dict)
     return model
 
 

@@ -9,6 +9,6 @@ namespace farspan {
 
 // Collective. Prints the layouts that fit. What the options leave out about the machines is
 // measured on `ranks`.
-void run_plan(const Options& options, const Group& ranks, Host& host, Console& console);
+void run_plan(const Options& given, const Group& ranks, Host& host, Console& console);
 
 }  // namespace farspan

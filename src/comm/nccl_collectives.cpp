@@ -1,6 +1,7 @@
 #include "comm/nccl_collectives.h"
 
 #include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
 
 namespace farspan {
 namespace {

@@ -84,7 +84,7 @@ at::Tensor Sequence::row_linear(const at::Tensor& input, const at::Tensor& weigh
 at::Tensor own_part(const Team& team, const at::Tensor& whole, std::optional<int64_t> dimension) {
   team.check_device(whole);
   team.agree("the shape of a parallel linear", fmt::format("{}", whole.sizes().vec()));
-  const at::Tensor first = whole.detach().clone();
+  at::Tensor first = whole.detach().clone();
   team.broadcast({first});
   if (!dimension) return first;
   return first.tensor_split(team.size(), *dimension)[team.rank()].clone(

@@ -106,14 +106,14 @@ void Wrapper::build(const std::vector<std::string>& names) {
   const Group& all = settings_.replicas->idle();
   const Group alone(all.meter(), all.rank());
   const bool shards = settings_.zero > 0;
-  model_.emplace(std::move(units), sharding,
-                 Groups{all,
-                        alone,
-                        all,
-                        shards ? all : alone,
-                        shards ? alone : all,
-                        {},
-                        settings_.replicas->lane()});
+  model_ = std::make_unique<Sharded>(std::move(units), sharding,
+                                     Groups{all,
+                                            alone,
+                                            all,
+                                            shards ? all : alone,
+                                            shards ? alone : all,
+                                            {},
+                                            settings_.replicas->lane()});
   model_->observe(*this);
   std::map<std::string, Slice> by_name;
   for (const Slice& slice : model_->slices_of_every_piece())

@@ -80,7 +80,7 @@ class Wrapper final : public BackwardObserver, public std::enable_shared_from_th
   std::deque<Parameter> parameters_;  // by weight, as are the slices
   std::vector<Slice> slices_;
   std::vector<UnitState> units_;
-  std::optional<Sharded> model_;
+  std::unique_ptr<Sharded> model_;
 
   std::list<std::weak_ptr<Call>> calls_;           // whose graphs may be alive
   std::set<const Call*> counted_;                  // in `expected`

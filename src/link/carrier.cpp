@@ -37,7 +37,8 @@ error_code try_listen(tcp::acceptor& acceptor, const tcp::endpoint& address) {
   fcntl(acceptor.native_handle(), F_SETFD, FD_CLOEXEC);
   acceptor.set_option(tcp::acceptor::reuse_address(true));  // the last run's connections may linger
   if (address.address().is_v6()) acceptor.set_option(asio::ip::v6_only(false));
-  if (!acceptor.bind(address, error)) acceptor.listen(tcp::acceptor::max_listen_connections, error);
+  if (acceptor.bind(address, error)) return error;
+  error = acceptor.listen(tcp::acceptor::max_listen_connections, error);
   return error;
 }
 
@@ -167,7 +168,7 @@ class Carrier::Impl {
   void drop(const LinePtr& line, const std::string& how) {
     report(*line, {how});
     error_code ignored;
-    line->socket.close(ignored);
+    std::ignore = line->socket.close(ignored);
     line->unwatched.reset();
     lines_.erase(line->id);
   }

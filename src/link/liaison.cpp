@@ -208,10 +208,11 @@ void Liaison::speak(Seat& seat) {
 
 void Liaison::hang_up() {
   if (!seat_) return;
-  if (seat_->joined && seat_->conversation->over()) speak(*seat_);
-  if (seat_->joined) waiting_since_ = now_;
-  carrier_.close(seat_->id);
-  readers_.erase(seat_->id);
+  auto& seat = *seat_;
+  if (seat.joined && seat.conversation->over()) speak(seat);
+  if (seat.joined) waiting_since_ = now_;
+  carrier_.close(seat.id);
+  readers_.erase(seat.id);
   seat_.reset();
   reserved_until_ = now_ + beat_;
   next_dial_ = now_ + pause_;

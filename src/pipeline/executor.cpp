@@ -109,7 +109,7 @@ void Executor::send_output(Action action, const at::Tensor& values) {
 }
 
 void Executor::forward(Pass& pass, Action action, at::Tensor hidden) {
-  const auto run = [&](int unit, const at::Tensor& input, Backward backward, auto function) {
+  const auto run = [&](int unit, const at::Tensor& input, Backward backward, const auto& function) {
     return model_.run(
         unit, {input}, [function](const Tensors& in) { return Tensors{function(in[0])}; },
         backward)[0];

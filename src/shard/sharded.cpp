@@ -13,8 +13,8 @@
 
 namespace farspan {
 
-Sharded::Sharded(std::vector<Unit> units, const ShardSettings& settings, Groups groups)
-    : settings_(settings),
+Sharded::Sharded(std::vector<Unit> units, ShardSettings settings, Groups groups)
+    : settings_(std::move(settings)),
       groups_(std::move(groups)),
       // On the device, so that one autograd thread runs all nodes, in order.
       anchor_(at::zeros({0}, groups_.job.meter()->device).requires_grad_()),
@@ -106,9 +106,7 @@ void Sharded::acquire(int unit, bool backward) {
 
 // In one order, whatever a rank runs.
 void Sharded::gather_everything() {
-  for (auto state = buckets_.rbegin(); state != buckets_.rend(); ++state) {
-    state->bucket->start_gather(submit_);
-  }
+  for (size_t i = buckets_.size(); i-- > 0;) buckets_[i].bucket->start_gather(submit_);
 }
 
 void Sharded::release(int unit) {
@@ -149,7 +147,7 @@ void Sharded::enter(const std::shared_ptr<Call>& call) {
                   }};
     for (size_t i = 0; i < unit.parameters.size(); ++i)
       traced.outputs.push_back(value_of(call->unit, i));
-    traced.outputs.push_back(at::empty_like(anchor_));
+    traced.outputs.push_back(anchor_.new_empty({0}));
     return traced;
   });
   call->token = values.back();

@@ -51,7 +51,7 @@ class BackwardObserver {
 class Sharded {
  public:
   // The parameters outlive this. Their values are zero until the slices' masters are filled.
-  Sharded(std::vector<Unit> units, const ShardSettings& settings, Groups groups);
+  Sharded(std::vector<Unit> units, ShardSettings settings, Groups groups);
   Sharded(const Sharded&) = delete;
   Sharded& operator=(const Sharded&) = delete;
 

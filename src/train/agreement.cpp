@@ -15,7 +15,8 @@ namespace farspan {
 void check_ranks_agree(const Job& job, const Group& ranks) {
   ranks.meter()->enter("compare options");
   std::string mine;
-  for (const auto& [name, value] : job.identity(Scope::kJob)) mine += name + "\n" + value + "\n";
+  for (const auto& [name, value] : job.identity(Scope::kJob))
+    mine += fmt::format("{}\n{}\n", name, value);
 
   std::map<std::string, std::vector<std::string>> values;
   const std::vector<std::string> all = all_gather_text(ranks, mine);
@@ -51,7 +52,7 @@ std::optional<std::string> check_resume(const Job& job, const Manifest& manifest
     differences.push_back(fmt::format("{} was {} and is now {}", name, before[name], value));
   }
   if (differences.empty()) return std::nullopt;
-  const std::string text = show_list(differences, "and");
+  std::string text = show_list(differences, "and");
   if (job.options.force_resume) return text;
   throw InputError(
       "{} holds a run at step {} with other settings: {}. Use its settings or another "

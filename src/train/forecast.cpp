@@ -254,11 +254,15 @@ class Forecaster {
           move + 1 == ring.chunks() ? 0 : micros(carrying + (crosses ? machines_.latency : 0)));
     }
     const std::vector<int> one_each(ring.stages, 1);
-    const int64_t depth = choose_depth(ring, one_each, slots_, costs, 2 * ring.stages + 2);
-    const double simulated =
-        simulate(ring, deal(ring, lags_for(ring, costs, depth), one_each, slots_), costs)
-            .value_or(0) *
-        1e-6;
+    const int64_t played = std::min<int64_t>(slots_, 4 * ring.stages);
+    const int64_t depth = choose_depth(ring, one_each, played, costs, 2 * ring.stages + 2);
+    const Timetable timetable = deal(ring, lags_for(ring, costs, depth), one_each, played);
+    // Once the pipeline is full, each further micro-batch takes what the slowest stage does.
+    std::vector<int64_t> stages(ring.stages);
+    for (int move = 0; move < ring.moves(); ++move)
+      stages[ring.stage_of(move)] += costs.compute[move];
+    const double simulated = 1e-6 * (simulate(ring, timetable, costs).value_or(0) +
+                                     (slots_ - played) * std::ranges::max(stages));
     // A stage's link carries an activation and a gradient of each micro-batch.
     return std::max(simulated, (2 * slots_ + 1) * carrying);
   }

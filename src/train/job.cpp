@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/text.h"
+#include "model/weights.h"
 #include "plan/partition.h"
 #include "store/output.h"
 

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "format/model_folder.h"
+#include "model/weights.h"
 #include "store/checkpoint.h"
 #include "store/export.h"
 

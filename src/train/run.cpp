@@ -225,12 +225,15 @@ void run_evaluation(const Job& job, const RunContext& context, Console& console)
   ranks.meter()->enter("load the model");
   job.model.fill(trainer.model().slices(), job.options.seed, *ranks.meter()->activity);
   for (const std::string& warning : job.warnings) console.warn(warning);
+  const int64_t total = job.data ? job.data->size() : 0;
   const std::optional<double> loss = trainer.evaluate(job.data, [&](int64_t rows) {
-    console.status(fmt::format("Evaluating: {} of {} rows", rows, job.data->size()));
+    console.status(fmt::format("Evaluating: {} of {} rows", rows, total));
   });
-  console.say(loss ? fmt::format("loss {:.6f}  perplexity {:.4f}  rows {}", *loss, std::exp(*loss),
-                                 job.data->size())
-                   : "The edge has its result.");
+  if (loss && std::isnan(*loss))
+    throw InputError("there is no loss: no token of --data is supervised, or the model gives NaN");
+  console.say(
+      loss ? fmt::format("loss {:.6f}  perplexity {:.4f}  rows {}", *loss, std::exp(*loss), total)
+           : "The edge has its result.");
 }
 
 }  // namespace

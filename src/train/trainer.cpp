@@ -186,7 +186,10 @@ StepOutcome Trainer::step(const StepOrder& order) {
                     batch.supervised() > 0 ? 1.0 / batch.supervised() : 0.0);
 
   // One gather within the site, and one message across.
+  std::optional<Activity::Waiting> waiting;  // a card may be waiting for other ranks
+  if (!groups.job.meter()->device.is_cpu()) waiting.emplace(*groups.job.meter()->activity);
   const double own = own_norm(model_, options.norm_type);
+  waiting.reset();
   Statistics job = take_costs();
   job[kSupervised] = {Rule::kMax, batch.supervised() > 0 ? 1 : 0, true};
   job[kSignal] = {Rule::kMax, order.stop_signal ? order.stop_signal() : 0, true};

@@ -33,6 +33,7 @@ std::vector<FamilyCase> family_cases() {
           {"gpt2_lora", gpt2, "--lora-rank 2 --lora-alpha 3"}};
 }
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): as GoogleTest adds a parameter to a fixture
 class EveryFamily : public TrainingTest, public testing::WithParamInterface<FamilyCase> {
  protected:
   static Recipe recipe(int ranks, const std::string& flags, int cloud_ranks = 0,

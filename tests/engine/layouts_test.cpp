@@ -47,6 +47,7 @@ std::vector<LayoutCase> layout_cases() {
   return cases;
 }
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): as GoogleTest adds a parameter to a fixture
 class EveryLayout : public TrainingTest, public testing::WithParamInterface<LayoutCase> {
  protected:
   AssertionResult matches(const std::string& flags, const std::string& config) const {

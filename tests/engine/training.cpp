@@ -28,6 +28,7 @@ std::string jsonl_of(const std::vector<RowShape>& rows) {
   std::string text;
   for (const auto& [tokens, supervised] : rows) {
     std::vector<int64_t> ids;
+    ids.reserve(tokens + 1);
     for (int64_t i = 0; i < tokens; ++i) ids.push_back(mix(mix(tokens, supervised), i) % 257);
     ids.push_back(256);
     std::vector<int64_t> labels = ids;
