@@ -86,7 +86,7 @@ class Checker:
             | {"model": write_config(self.folder / family, **FAMILIES[family]), "data": self.data}
             | mathematics
         )
-        expected = self.folder / "-".join([family, *flags(**mathematics)])
+        expected = self.folder / "-".join(["expected", family, *flags(**mathematics)])
         if not expected.exists():
             train(**job, out=expected, device="cpu")
         job |= {"out": self.new_out(), "device": self.device, "dtype": "fp32"} | layout

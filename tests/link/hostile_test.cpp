@@ -54,7 +54,7 @@ TEST(Journal, CountsTheRefusalsThatItLeavesOut) {
   protocol::Journal journal;
   const protocol::Journal::Time start{};
   journal.take(start);
-  for (int i = 0; i < journal.kRefusalsAMinute + 5; ++i) journal.note_refusal("x");
+  for (int i = 0; i < protocol::Journal::kRefusalsAMinute + 5; ++i) journal.note_refusal("x");
   EXPECT_EQ(journal.take(start + 59s).size(), journal.kRefusalsAMinute);
   EXPECT_THAT(journal.take(start + 60s), testing::ElementsAre(testing::StartsWith("5 more")));
 }
