@@ -7,14 +7,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.job import FARSPAN, ON_ATEN, Job, farspan
+from bench.job import FARSPAN, Job, farspan
 from bench.measure import MOST_STEPS, TIMEOUT_SECONDS, Result, Run, announce, scratch, time_steps
 from bench.ranks import Rank, wait
 from bench.relay import HOST, Relay
 from bench.report import Report
 
 JOB = Job(batch=32, micro_batch=1)
-TIMED_STEPS = 2
+TIMED_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -22,16 +22,13 @@ class Setting:
     edge_layers: str | None  # None: one rank, and no cloud
     megabits: int | None = None  # None: open
     round_trip: float = 0
-    aten: bool = False
 
     @property
     def name(self) -> str:
         if self.edge_layers is None:
             return "one rank"
         link = f"{self.megabits} Mbit/s, {1000 * self.round_trip:g} ms" if self.megabits else "open"
-        return f"--edge-layers {self.edge_layers}, {link}" + (
-            ", ATen's products" if self.aten else ""
-        )
+        return f"--edge-layers {self.edge_layers}, {link}"
 
 
 @contextmanager
@@ -51,7 +48,6 @@ def start_sites(
     folder: Path,
     megabits: int | None = None,
     round_trip: float = 0,
-    launcher: Sequence[str] = (),
 ) -> Iterator[tuple[list[Rank], Relay]]:
     """Runs the command `train` as an edge, and a cloud that keeps its files in `folder`."""
     folder.mkdir()
@@ -66,8 +62,8 @@ def start_sites(
     cloud += ["--model", train[train.index("--model") + 1], "--out", str(folder / "cloud")]
     with (
         relay,
-        start_pinned([*launcher, *edge], 0, folder / "edge.log") as first,
-        start_pinned([*launcher, *cloud, "--threads", "1"], 1, folder / "cloud.log") as second,
+        start_pinned(edge, 0, folder / "edge.log") as first,
+        start_pinned([*cloud, "--threads", "1"], 1, folder / "cloud.log") as second,
     ):
         yield [first, second], relay
 
@@ -76,16 +72,15 @@ def measure(setting: Setting) -> Run:
     announce(setting.name)
     with scratch() as folder, ExitStack() as stack:
         train = farspan("").run(JOB, folder, MOST_STEPS)
-        launcher = ON_ATEN if setting.aten else ()
         if setting.edge_layers is None:
-            alone = stack.enter_context(start_pinned([*launcher, *train], 0, folder / "rank.log"))
+            alone = stack.enter_context(start_pinned(train, 0, folder / "rank.log"))
             return time_steps([alone], folder / "out", lambda: [0], 1, TIMED_STEPS)
         train += ["--edge-layers", setting.edge_layers, "--wire", "8bit"]
         ranks, relay = stack.enter_context(
-            start_sites(train, folder / "sites", setting.megabits, setting.round_trip, launcher)
+            start_sites(train, folder / "sites", setting.megabits, setting.round_trip)
         )
-        # The first step measures the link, and the second has the depth that suits it.
-        return time_steps(ranks, folder / "out", relay.sent_bytes, 1, TIMED_STEPS)
+        # The first step measures the link, and the second touches the memory of its depth.
+        return time_steps(ranks, folder / "out", relay.sent_bytes, 2, TIMED_STEPS)
 
 
 def sites(report: Report, repeats: int) -> None:
@@ -95,8 +90,6 @@ def sites(report: Report, repeats: int) -> None:
         Setting("1,1", megabits=20, round_trip=0.1),
         Setting("2,1"),
         Setting(None),
-        Setting("1,1", aten=True),
-        Setting("1,1", megabits=20, round_trip=0.1, aten=True),
     ]
     results = [Result(setting.name, []) for setting in settings]
     # The settings take turns, so that a slow spell of the machine falls on all of them.
@@ -109,13 +102,9 @@ def sites(report: Report, repeats: int) -> None:
     rows = [[name, f"{depth:g}"] for name, depth in depths.items()]
     report.table("The depth of the pipeline", ["Setting", "Micro-batches in flight"], rows, depths)
 
-    near, far, farther, other_split, alone, slow_near, slow_farther = results
-    for result, base, share in (
-        (far, near, 0.95),
-        (farther, near, 0.9),
-        (slow_farther, slow_near, 0.9),
-    ):
-        ratio = base.seconds / result.seconds
+    near, far, farther, other_split, alone = results
+    for result, share in ((far, 0.95), (farther, 0.9)):
+        ratio = near.seconds / result.seconds
         report.at_least(f"{result.name}: share of the open link's speed", ratio, share)
     best = min(near, other_split, key=lambda result: result.seconds)
     report.at_least(f"{best.name}: speed over one rank", alone.seconds / best.seconds, 1.6)

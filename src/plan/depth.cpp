@@ -59,10 +59,17 @@ void DepthTuner::learn(const std::vector<std::optional<double>>& combined) {
     const int back = ring_.moves() - 2 - out;
     const double both_ways =
         at(kArrival, out) - at(kDeparture, out) + at(kArrival, back) - at(kDeparture, back);
-    // Real times scatter, so a crossing is planned half as long again, plus some of a move.
-    costs_.transit[out] = costs_.transit[back] =
-        microseconds(both_ways / 2) * 3 / 2 + costs_.compute[back] / 4;
+    costs_.transit[out] = costs_.transit[back] = microseconds(both_ways / 2);
   }
+  costs_ = with_margins(ring_, costs_);
+}
+
+PathCosts with_margins(Ring ring, PathCosts costs) {
+  for (int out = 0; out + 1 < ring.chunks(); ++out) {
+    const int back = ring.moves() - 2 - out;
+    costs.transit[out] = costs.transit[back] = costs.transit[out] * 3 / 2 + costs.compute[back] / 4;
+  }
+  return costs;
 }
 
 std::vector<int64_t> DepthTuner::lags(int64_t micro_batches) const {

@@ -8,6 +8,9 @@
 
 namespace farspan {
 
+// Real times scatter, so a crossing is planned half as long again, plus some of a move.
+PathCosts with_margins(Ring ring, PathCosts costs);
+
 // Sets each step's depth from what the ranks measured in the one before.
 class DepthTuner {
  public:

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "pipeline/executor.h"
+#include "plan/depth.h"
 #include "plan/rehearsal.h"
 #include "plan/traffic.h"
 #include "split/vocabulary.h"
@@ -11,7 +12,9 @@ namespace farspan {
 namespace {
 
 // Fitted on the bench job for a CPU; those for a card are estimates from its memory's bandwidth.
-constexpr double kShareOfProductRate = 0.85;
+constexpr double kShareOfProductRate = 0.75;
+constexpr double kShareOfLinkRate = 0.9;
+constexpr double kSplitSlowness = 1.2;               // of products that are cut into rounds
 constexpr double kAttentionSlowness = 2.5;           // of its operations, beside a product's
 constexpr double kUpdateOperations[] = {400, 6000};  // what a weight's update is worth, on each
 constexpr double kByteOperations = 150;              // what sending a byte costs a CPU
@@ -45,14 +48,18 @@ class Forecaster {
 
   Forecast run() const {
     const Rehearsal script = rehearsal();
-    const Rehearsal::Outcome played = job_.is_pipelined() ? Rehearsal::Outcome() : script.run();
+    std::vector<int64_t> lags;
+    Rehearsal::Outcome played;
+    if (!job_.is_pipelined()) played = script.run();
+    if (layout_.pp > 1 && !job_.is_cloud() && options_.cloud.empty())
+      played.seconds = pipeline_seconds(script, lags);
     Forecast worst;
     double sent = 0;
     double tail = 0;
     // Stages between these are like the second.
     for (const int stage : std::set{0, std::min(1, layout_.pp - 1), layout_.pp - 1}) {
       const std::vector<int> units = units_of(stage);
-      const Forecast own = memory(stage, units, played);
+      const Forecast own = memory(stage, flights(stage, lags), units, played);
       if (own.peak_bytes() > worst.peak_bytes()) worst = own;
       const double own_sent = bytes_a_step(layout_, traffic(units, played));
       sent = std::max(sent, own_sent);
@@ -67,8 +74,7 @@ class Forecaster {
       tail = std::max(tail, seconds);
     }
     worst.sent_bytes = sent;
-    worst.seconds = tail + (layout_.pp > 1 && job_.peer.stages == 0 ? pipeline_seconds(script)
-                                                                    : played.seconds);
+    worst.seconds = tail + played.seconds;
     return worst;
   }
 
@@ -141,9 +147,16 @@ class Forecaster {
     return (inputs + heads + mlp + scores) * value_bytes();
   }
 
-  double activation_bytes(int stage, const std::vector<int>& units) const {
+  // Micro-batches whose activations a stage holds at once.
+  int64_t flights(int stage, const std::vector<int64_t>& lags) const {
+    if (stage + placement_.first_stage == 0) return 1;
+    return std::min(slots_, lags.empty() ? placement_.ring.stages + 1
+                                         : lags[lags.size() - 1 - stage] - lags[stage] + 1);
+  }
+
+  double activation_bytes(int stage, double flights, const std::vector<int>& units) const {
     const double layers = std::ranges::count_if(units, [&](int unit) { return is_block(unit); });
-    const double flights = stage == 0 ? 1 : std::min<double>(slots_, placement_.ring.stages + 1);
+
     const double kept = options_.recompute
                             ? flights * layers * config_.width * value_bytes() + kept_bytes()
                             : flights * layers * kept_bytes();
@@ -158,7 +171,7 @@ class Forecaster {
     return tokens_ * kept / layout_.tp + std::max(logits, working);
   }
 
-  Forecast memory(int stage, const std::vector<int>& units,
+  Forecast memory(int stage, int64_t flights, const std::vector<int>& units,
                   const Rehearsal::Outcome& played) const {
     const int zero = layout_.shards() > 1 ? layout_.zero : 0;
     const double shards = layout_.shards();
@@ -177,7 +190,7 @@ class Forecaster {
                        (own_masters ? 4 * learning / shards : 0);
     own.gradient_bytes = 4 * learning / (zero >= 2 ? shards : 1);
     own.moment_bytes = options_.optimizer == "sgd" ? 0 : 8 * learning / shards;
-    own.activation_bytes = activation_bytes(stage, units);
+    own.activation_bytes = activation_bytes(stage, flights, units);
     // By the time that several gradients wait for the link, backward has freed as much.
     if (zero >= 2) own.transient_bytes += 4 * (job_.is_pipelined() ? learning : 2 * largest);
     if (zero == 3)
@@ -192,15 +205,16 @@ class Forecaster {
     const double count = std::ssize(ranks);
     const double mates =
         std::ranges::count_if(ranks, [&](int rank) { return rank < machines_.ranks_a_host; });
-    const double across =
-        bytes * (1 - mates / count) * machines_.ranks_a_host / mates / machines_.link;
+    const double across = bytes * (1 - mates / count) * machines_.ranks_a_host / mates /
+                          (kShareOfLinkRate * machines_.link);
     return bytes * (1 - 1 / mates) / machines_.inside_host +
            (mates < count && bytes > 0 ? across + machines_.latency : 0);
   }
 
   // Of compute that `moves` hidden states among the ranks that split it.
   double split_seconds(double operations, int moves) const {
-    const double compute = operations * tokens_ / (kShareOfProductRate * machines_.flops);
+    const double compute = (layout_.tp > 1 ? kSplitSlowness : 1) * operations * tokens_ /
+                           (kShareOfProductRate * machines_.flops);
     const double transfers = moves * transfer_seconds(hidden_wire_bytes(), layout_.tensor_ranks(0));
     return compute + std::max(transfers - kHiddenUnderCompute * compute, transfers / 4);
   }
@@ -234,7 +248,7 @@ class Forecaster {
     return script;
   }
 
-  double pipeline_seconds(const Rehearsal& script) const {
+  double pipeline_seconds(const Rehearsal& script, std::vector<int64_t>& lags) const {
     const Ring ring = placement_.ring;
     const auto micros = [](double seconds) {
       return std::max<int64_t>(1, std::llround(seconds * 1e6));
@@ -255,8 +269,9 @@ class Forecaster {
     }
     const std::vector<int> one_each(ring.stages, 1);
     const int64_t played = std::min<int64_t>(slots_, 4 * ring.stages);
-    const int64_t depth = choose_depth(ring, one_each, played, costs, 2 * ring.stages + 2);
-    const Timetable timetable = deal(ring, lags_for(ring, costs, depth), one_each, played);
+    const PathCosts planned = with_margins(ring, costs);
+    lags = lags_for(ring, planned, choose_depth(ring, one_each, played, planned, 4 * ring.stages));
+    const Timetable timetable = deal(ring, lags, one_each, played);
     // Once the pipeline is full, each further micro-batch takes what the slowest stage does.
     std::vector<int64_t> stages(ring.stages);
     for (int move = 0; move < ring.moves(); ++move)

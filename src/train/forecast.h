@@ -8,11 +8,11 @@ namespace farspan {
 struct Machines {
   int ranks = 1;
   int ranks_a_host = 1;
-  double memory_bytes = 0;  // of a rank
-  double flops = 1;         // of a rank, in large products
-  double link = 1;          // bytes a second, each way, that a host's ranks share
-  double latency = 0;       // one way, in seconds
-  double inside_host = 1;   // bytes a second for each rank
+  double memory_bytes = 0;   // of a rank
+  double flops = 1e11;       // of a rank, in large products
+  double link = 1e9;         // bytes a second, each way, that a host's ranks share
+  double latency = 0;        // one way, in seconds
+  double inside_host = 1e9;  // bytes a second for each rank
   bool cards = false;
 };
 
