@@ -93,7 +93,7 @@ def plan(flags: Sequence[str], aten: bool = False) -> str:
 
 
 @functools.cache
-def planned_rate(aten: bool = False) -> float:
+def planned_rate(*, aten: bool) -> float:
     """GFLOP/s of one core in large products, as `farspan plan` measures it."""
     return float(re.findall(r"(\d+) GFLOP/s", plan([], aten))[0])
 
@@ -109,7 +109,7 @@ def check_plan(report: Report, results: dict[Link, dict[str, Result]]) -> None:
             flags = {"--micro-batch": str(JOB.micro_batch), "--ranks": "2"} | flags
             flags |= {
                 "--link-mbit": str(link.megabits or OPEN_MEGABITS),
-                "--gflops": str(planned_rate()),
+                "--gflops": str(planned_rate(aten=False)),
             }
             listing = plan([word for pair in flags.items() for word in pair])
             (line,) = re.findall(

@@ -68,7 +68,7 @@ def step(report: Report, repeats: int) -> None:
         report.at_least(
             f"{result.name}: speed over torch.compile", fused.seconds / result.seconds, 1
         )
-        rate, reached = planned_rate(aten), job.operations() / 2 / result.seconds / 1e9
+        rate, reached = planned_rate(aten=aten), job.operations() / 2 / result.seconds / 1e9
         report.at_least(
             f"{result.name}: share of its products' {rate:.0f} GFLOP/s", reached / rate, 0.85
         )
