@@ -102,6 +102,24 @@ std::vector<Parcel> sum_in_host(const Group& group, const Routes& routes,
   return parcels;
 }
 
+// Two ranks swap whole tensors: the bytes of two phases, in one round and with one rounding.
+void sum_in_pair(const Group& pair, const std::vector<Summand>& summands) {
+  const int other = 1 - pair.rank();
+  std::vector<Outgoing> outgoing;
+  std::vector<Incoming> incoming;
+  for (const auto& [values, coding] : summands) {
+    if (coding.wire == Wire::kExact) {
+      outgoing.push_back({values, coding, {other}});
+      incoming.push_back({values, coding.wire, at::kFloat, other, true});
+    } else {
+      outgoing.push_back({values, coding, {0, 1}});
+      for (const int rank : {0, 1})
+        incoming.push_back({values, coding.wire, at::kFloat, rank, rank == 1});
+    }
+  }
+  pair.exchange(outgoing, incoming);
+}
+
 }  // namespace
 
 void all_gather(const Group& group, const std::vector<Parcel>& all_parcels) {
@@ -162,6 +180,7 @@ void reduce_scatter(const Group& group, const std::vector<Parcel>& all_parcels, 
 
 void all_reduce(const Group& group, const std::vector<Summand>& summands) {
   if (group.size() == 1) return;
+  if (group.size() == 2 && !group.has_own_collectives()) return sum_in_pair(group, summands);
   std::vector<Parcel> parcels;
   for (const Summand& summand : summands) {
     // Parts end where blocks do, so a value's scale does not depend on the number of ranks.

@@ -46,7 +46,8 @@ TEST(Buckets, LeaveOnceAStepAtLevels0And1) {
   for (const int zero : {0, 1}) {
     const Cluster once = after_training(accumulating({.ranks = 2, .zero = zero}, 1));
     const Cluster often = after_training(accumulating({.ranks = 2, .zero = zero}, 4));
-    EXPECT_EQ(often.calls(0, "replicas"), 3 * 2);  // a reduce-scatter and an all-gather each
+    // For each bucket one swap, or a reduce-scatter and an all-gather.
+    EXPECT_EQ(often.calls(0, "replicas"), 3 * (zero + 1));
     EXPECT_EQ(often.bytes_from(0), once.bytes_from(0));
   }
 }
