@@ -81,6 +81,14 @@ void Executor::post_receives(Pass& pass) {
   wiring_.start_crossings(pass.freight, pass.agenda.learns());
 }
 
+// The first activation and the last gradient are timed. The others queue behind micro-batches in
+// flight, so a deep pipeline would take its own queue for a long link, and grow deeper.
+bool Executor::is_probe(const Pass& pass, Action action) const {
+  const int64_t last = std::ssize(pass.agenda.micro_batches) - 1;
+  return model_.groups().tensor.rank() == 0 &&
+         action.micro_batch == (placement_.ring.is_backward(action.move) ? last : 0);
+}
+
 // Undefined where the move starts from the data or from the loss.
 at::Tensor Executor::await_input(Pass& pass, Action action) {
   const Ring ring = placement_.ring;
@@ -95,16 +103,12 @@ at::Tensor Executor::await_input(Pass& pass, Action action) {
   std::deque<ExpectedDelivery>& expected = pass.expected[backward ? 1 : 0];
   const Delivery delivery = expected.front().get();
   expected.pop_front();
-  if (action.micro_batch == 0 && model_.groups().tensor.rank() == 0) {
-    tuner_.note_arrival(action.move - 1, seconds_at(delivery.time));
-  }
+  if (is_probe(pass, action)) tuner_.note_arrival(action.move - 1, seconds_at(delivery.time));
   return delivery.open();
 }
 
-void Executor::send_output(Action action, const at::Tensor& values) {
-  if (action.micro_batch == 0 && model_.groups().tensor.rank() == 0) {
-    tuner_.note_departure(action.move, seconds_at(Clock::now()));
-  }
+void Executor::send_output(const Pass& pass, Action action, const at::Tensor& values) {
+  if (is_probe(pass, action)) tuner_.note_departure(action.move, seconds_at(Clock::now()));
   wiring_.out(placement_.ring.is_backward(action.move)).send(values.detach());
 }
 
@@ -152,7 +156,7 @@ void Executor::forward(Pass& pass, Action action, at::Tensor hidden) {
         [&](const at::Tensor& in) { return decoder_.loss(in, tokens.targets, pass.loss_scale); });
     pass.result.loss = pass.result.loss.add(hidden.detach());
   } else {
-    send_output(action, hidden);
+    send_output(pass, action, hidden);
   }
   if (!learns) return;
 
@@ -171,7 +175,7 @@ void Executor::backward(Pass& pass, Action action, const at::Tensor& gradient) {
       pass.flights.extract({ring.chunk_of(action.move), action.micro_batch}).mapped();
   const bool last = ring.stages == 1 && action.micro_batch == pass.own.back();
   model_.backward(flight.output, last, gradient);
-  if (flight.input.defined()) send_output(action, flight.input.grad());
+  if (flight.input.defined()) send_output(pass, action, flight.input.grad());
 }
 
 Executor::Result Executor::run(const Agenda& agenda, const Feed& feed, double loss_scale) {

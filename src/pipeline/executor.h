@@ -57,7 +57,8 @@ class Executor {
 
   void post_receives(Pass& pass);
   at::Tensor await_input(Pass& pass, Action action);
-  void send_output(Action action, const at::Tensor& values);
+  bool is_probe(const Pass& pass, Action action) const;
+  void send_output(const Pass& pass, Action action, const at::Tensor& values);
   void forward(Pass& pass, Action action, at::Tensor hidden);
   void backward(Pass& pass, Action action, const at::Tensor& gradient);
   double seconds_at(std::chrono::steady_clock::time_point time) const;

@@ -18,7 +18,7 @@ class DepthTuner {
   DepthTuner(Ring ring, std::vector<int> replicas);
 
   void note_compute(int move, double seconds);
-  // When the step's first micro-batch left `move`, and when it reached the next, by any clock of
+  // When one micro-batch of the step left `move`, and when it reached the next, by any clock of
   // the rank's own. A hop is crossed once each way, so the difference between two clocks cancels.
   void note_departure(int move, double time);
   void note_arrival(int move, double time);
