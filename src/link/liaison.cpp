@@ -51,6 +51,7 @@ void Liaison::turn(const std::vector<Carrier::Event>& events) {
   if (seat_ && seat_->conversation != conversation_) hang_up();
   for (const Carrier::Event& event : events) handle(event);
   keep_time();
+  watch_deliveries();
   if (seat_ && seat_->greeted) speak(*seat_);
   if (edge() && !wants_cloud()) hang_up();
   if (edge() && wants_cloud() && !seat_ && now_ >= next_dial_) dial();
@@ -211,6 +212,7 @@ void Liaison::hang_up() {
   auto& seat = *seat_;
   if (seat.joined && seat.conversation->over()) speak(seat);
   if (seat.joined) waiting_since_ = now_;
+  if (seat.joined) ++fruitless_connections_;
   carrier_.close(seat.id);
   readers_.erase(seat.id);
   seat_.reset();
@@ -230,8 +232,7 @@ void Liaison::keep_time() {
     tick();  // so that the link's own time-out, which knows the cause, comes before the watchdog's
     return;
   }
-  const std::string limit =
-      fmt::format("--timeout {:g} s", std::chrono::duration<double>(settings_.timeout).count());
+  const std::string limit = show_timeout();
   const std::string address = Endpoint{settings_.cloud.host, carrier_.port()}.text();
   if (seat_ && seat_->greeted) {
     conversation_->fail(std::make_exception_ptr(
@@ -244,6 +245,29 @@ void Liaison::keep_time() {
               "firewall blocks the port, or raise --timeout",
               peer_, edge() ? "--cloud" : "--listen", address, limit, cause_)));
   }
+}
+
+// A path may pass greetings and no large frame. Each new connection would then look like progress.
+void Liaison::watch_deliveries() {
+  uint64_t arrived = 0;
+  bool owing = false;
+  for (size_t stream = 0; stream < kStreams; ++stream) {
+    arrived += conversation_->outbox(stream).arrived();
+    owing = owing || !conversation_->outbox(stream).all_arrived();
+  }
+  if (std::exchange(arrived_, arrived) != arrived || !owing || conversation_->over()) {
+    undelivered_since_ = now_;
+    fruitless_connections_ = 0;
+  } else if (fruitless_connections_ > 1 && now_ - undelivered_since_ >= settings_.timeout) {
+    conversation_->fail(std::make_exception_ptr(
+        Error("{} connections with {} carried no data within {} ({}); check the path's MTU, and "
+              "any firewall or VPN on it",
+              fruitless_connections_, peer_, show_timeout(), cause_)));
+  }
+}
+
+std::string Liaison::show_timeout() const {
+  return fmt::format("--timeout {:g} s", std::chrono::duration<double>(settings_.timeout).count());
 }
 
 void Liaison::tick() {

@@ -57,6 +57,8 @@ class Liaison {
   void hang_up();
   void dial();
   void keep_time();
+  void watch_deliveries();
+  std::string show_timeout() const;
   void tick();
 
   const SiteLink::Settings& settings_;
@@ -79,6 +81,10 @@ class Liaison {
   Clock::time_point next_beat_;
   Clock::time_point next_dial_;
   Clock::duration pause_{};  // between dials
+
+  uint64_t arrived_ = 0;  // of this site's bytes, at the peer
+  Clock::time_point undelivered_since_;
+  int fruitless_connections_ = 0;  // lost since then
 
   uint64_t moved_ = 0;
   uint64_t peer_ticks_ = 0;

@@ -36,6 +36,8 @@ class Outbox {
   // Returns how many of `bytes` had room.
   size_t write(std::string_view bytes);
 
+  uint64_t arrived() const { return known_.received; }
+  bool all_arrived() const { return arrived() == queue_.end(); }
   bool all_sent() const { return sent_ == queue_.end(); }
   // The next frame's worth, unless all_sent(). Valid until the next call of any kind.
   std::string_view send();

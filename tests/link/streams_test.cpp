@@ -86,6 +86,17 @@ TEST_F(Streams, OutliveASilentConnection) {
   EXPECT_TRUE(logs("reconnected to the cloud"));
 }
 
+TEST_F(Streams, GiveUpOnAPathThatPassesOnlyGreetings) {
+  SiteLink cloud(cloud_settings());
+  const Relay relay(cloud.port(), [] { return 8000; });
+  SiteLink::Settings settings = edge_settings(relay.port());
+  settings.timeout = 2s;
+  SiteLink edge(settings);
+  meet(cloud, edge);
+  edge.send(Message::kActivation, noise(100'000, 1));
+  EXPECT_THAT([&] { next_terms(edge); }, ThrowsMessage<Error>(HasSubstr("carried no data")));
+}
+
 // One frame takes longer than the patience, so a link that redialled would never deliver it.
 TEST_F(Streams, KeepASlowConnection) {
   SiteLink cloud(cloud_settings());
