@@ -90,6 +90,9 @@ Machines describe_machines(const Options& options, const Group& ranks) {
   machines.memory_bytes =
       or_else(options.memory_gb * 1e9, 0.9 * tensor_memory::capacity(device) /
                                            (device.is_cpu() ? machines.ranks_a_host : 1));
+  // Ranks that will share this host share its cores.
+  if (options.threads == 0 && machines.ranks_a_host > mates)
+    at::set_num_threads(std::max(1, at::get_num_threads() * mates / machines.ranks_a_host));
   machines.flops =
       options.gflops > 0 ? options.gflops * 1e9 : measure_flops(ranks, options.dtype == "bf16");
   machines.inside_host = kBytesAMegabit * or_else(options.host_mbit, machines.cards ? 2e5 : 2e4);
@@ -148,6 +151,12 @@ void run_plan(const Options& given, const Group& ranks, Host& host, Console& con
                   machines.ranks, machines.ranks_a_host, show_bytes(machines.memory_bytes),
                   machines.flops / 1e9, machines.link / kBytesAMegabit, machines.latency * 2e3));
   std::vector<Candidate> candidates = plan_layouts(options, model, machines);
+  if (candidates.empty() && options.batch < machines.ranks) {
+    throw InputError(
+        "no layout of {} ranks both has a row of --batch {} for each replica and is predicted to "
+        "fit in {} each; raise --batch",
+        machines.ranks, options.batch, show_bytes(machines.memory_bytes));
+  }
   if (candidates.empty()) {
     throw InputError(
         "no layout of {} ranks is predicted to fit in {} each; try more ranks, --lora-rank 16, "
