@@ -260,6 +260,13 @@ std::optional<Verdict> Deputy::decide(Millis now) const {
   return std::nullopt;
 }
 
+Verdict stuck_alone(const std::string& operation, Millis timeout) {
+  return {with_operations(fmt::format("nothing advanced until {} ran out; look at the disk and at "
+                                      "the other site's log, if there is one, or raise --timeout",
+                                      show_timeout(timeout)),
+                          fmt::format("rank 0: {}", operation))};
+}
+
 Verdict stuck_at_start(int rank, const std::string& operation, Millis timeout) {
   return {with_operations(fmt::format("rank {} waited for the other ranks until {} ran out; check "
                                       "that all of them have started, or raise --timeout",

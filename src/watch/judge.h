@@ -93,5 +93,7 @@ class Deputy {
 
 // The verdict of a rank that waited in vain before it was connected to the others.
 Verdict stuck_at_start(int rank, const std::string& operation, Millis timeout);
+// The verdict of a site of one rank.
+Verdict stuck_alone(const std::string& operation, Millis timeout);
 
 }  // namespace farspan

@@ -18,7 +18,7 @@ constexpr int kMostStrangers = 32;
 
 class Loner : public Role {
  public:
-  Loner(int rank, Millis timeout) : rank_(rank), timeout_(timeout) {}
+  Loner(int rank, int ranks, Millis timeout) : rank_(rank), ranks_(ranks), timeout_(timeout) {}
 
   void receive(const Switchboard::Event& /*event*/, Millis /*now*/) override {}
 
@@ -35,7 +35,8 @@ class Loner : public Role {
 
   std::optional<Verdict> decide(Millis now) override {
     if (verdict_ || !pulse_.waiting || now - stuck_since_ < timeout_) return verdict_;
-    return stuck_at_start(rank_, pulse_.operation, timeout_);
+    return ranks_ == 1 ? stuck_alone(pulse_.operation, timeout_)
+                       : stuck_at_start(rank_, pulse_.operation, timeout_);
   }
 
   bool delivered() const override { return true; }
@@ -43,6 +44,7 @@ class Loner : public Role {
 
  private:
   int rank_;
+  int ranks_;
   Millis timeout_;
   Pulse pulse_;
   Millis stuck_since_{0};
@@ -205,8 +207,8 @@ class Spoke : public Role {
 
 }  // namespace
 
-std::unique_ptr<Role> make_loner(int rank, Millis timeout) {
-  return std::make_unique<Loner>(rank, timeout);
+std::unique_ptr<Role> make_loner(int rank, int ranks, Millis timeout) {
+  return std::make_unique<Loner>(rank, ranks, timeout);
 }
 
 std::unique_ptr<Role> make_hub(Switchboard& board, const Roster& roster, Millis now) {

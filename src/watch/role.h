@@ -39,7 +39,7 @@ struct Roster {
 };
 
 // Any rank before it knows the others.
-std::unique_ptr<Role> make_loner(int rank, Millis timeout);
+std::unique_ptr<Role> make_loner(int rank, int ranks, Millis timeout);
 // Rank 0. `board` listens already, unless there is no other rank.
 std::unique_ptr<Role> make_hub(Switchboard& board, const Roster& roster, Millis now);
 // Any other rank, which connects to `first`.

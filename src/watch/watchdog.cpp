@@ -40,7 +40,7 @@ class Watchdog::Impl {
         activity_(std::move(activity)),
         clock_(real_time(), options_.timeout),
         meter_(*activity_, options_.timeout),
-        role_(make_loner(options_.rank, options_.timeout)) {
+        role_(make_loner(options_.rank, options_.ranks, options_.timeout)) {
     if (options_.timeout <= Millis(0)) {
       throw InputError("--timeout must be at least 0.001 s; give the longest wait to allow");
     }

@@ -73,6 +73,12 @@ TEST(Watchdog, EndsAWaitBeforeStart) {
   EXPECT_FALSE(job.judged(0));
 }
 
+TEST(Watchdog, BlamesNoOtherRankInAJobOfOne) {
+  const ThreadJob job(1, 200ms);
+  const Activity::Waiting waiting(*job.ranks[0].activity);
+  EXPECT_THAT(job.verdict(0).message, StartsWith("nothing advanced"));
+}
+
 TEST(Watchdog, SaysACommonErrorOnceEvenIfItIsNotText) {
   const ThreadJob job(2, 1h);
   job.start_all();
