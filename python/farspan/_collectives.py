@@ -1,5 +1,7 @@
 """Collectives whose values travel in a narrow format and are summed in fp32."""
 
+import atexit
+
 import torch
 import torch.distributed as dist
 
@@ -23,7 +25,13 @@ def team_of(group: dist.ProcessGroup | None, device: torch.device) -> _core.Team
 
 def _twin_of(group: dist.ProcessGroup, device: torch.device) -> object:
     """Made in the group's store, so that ranks outside the group need not take part."""
-    original = group._get_backend(device)
+    try:
+        original = group._get_backend(device)
+    except RuntimeError as error:
+        raise ValueError(
+            f"the group has no backend for {device.type}; move the module or tensor to the "
+            "group's device first, or give a parallel linear device="
+        ) from error
     store = dist.PrefixStore(f"farspan/{device.type}", group.get_group_store())
     place = (store, group.rank(), group.size())
     if isinstance(original, dist.ProcessGroupGloo):
@@ -31,7 +39,9 @@ def _twin_of(group: dist.ProcessGroup, device: torch.device) -> object:
     if dist.is_nccl_available() and isinstance(original, dist.ProcessGroupNCCL):
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = original.options._timeout
-        return dist.ProcessGroupNCCL(*place, options)
+        twin = dist.ProcessGroupNCCL(*place, options)
+        atexit.register(twin.shutdown)  # destroy_process_group() does not know it
+        return twin
     raise ValueError(f"the group's backend is {dist.get_backend(group)}; it must be gloo or nccl")
 
 

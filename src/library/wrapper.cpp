@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
+#include "comm/card_codec.h"
 #include "comm/collectives.h"
 
 namespace farspan {
@@ -32,6 +33,10 @@ void check_weights(const std::vector<Wrapper::Weight>& weights, const Wrapper::S
     hash = hash_text(fmt::format("{} {} {} {} {}", weight.name, weight.unit, leaf.sizes().vec(),
                                  c10::toString(dtype), leaf.requires_grad()),
                      hash);
+  }
+  if (!weights[0].leaf.is_cpu()) {
+    for (const Cargo cargo : {Cargo::kGradients, Cargo::kWeights})
+      card::check_wire(wire_for(settings.wire, cargo));
   }
   settings.replicas->agree("what they shard",
                            fmt::format("zero {}, wire {}, {} parameters that hash to {}",
@@ -176,6 +181,15 @@ void Wrapper::take_back(int unit) {
 // Not every optimizer raises the version of what it steps, so a step is assumed for as long as
 // there are gradients to step by.
 void Wrapper::refresh() {
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    const at::Tensor& shard = weights_[i].shard;
+    const bool refrozen = shard.requires_grad() != parameters_[i].trainable();
+    if (!shard.is_alias_of(slices_[i].master) || (refrozen && c10::GradMode::is_enabled())) {
+      throw InputError(
+          "{} was converted, moved, replaced, frozen or unfrozen after shard(); do that before",
+          weights_[i].name);
+    }
+  }
   int64_t versions = 0;
   for (const Weight& weight : weights_) versions += weight.shard._version();
   if (std::exchange(versions_, versions) != versions || (stale_ && !accumulating_))

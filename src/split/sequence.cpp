@@ -61,8 +61,8 @@ Pending TensorGroup::submit(std::string operation, std::function<void()> job) {
 Gathering TensorGroup::start_gather(const at::Tensor& shard, int64_t rows) {
   const Interval own = own_rows(rows);
   if (shard.size(0) != own.length) {
-    throw Error("rank {} of {} holds {} of {} rows, and was given {}", rank(), size(), own.length,
-                rows, shard.size(0));
+    throw InputError("rank {} of {} holds {} of {} rows, and was given {}", rank(), size(),
+                     own.length, rows, shard.size(0));
   }
   Gathering gathering;
   gathering.rounds_.push_back({{}, {own}});

@@ -325,6 +325,14 @@ def test_a_loss_from_inside_a_unit_works_below_level_3_and_is_refused_there(seve
             work(farspan.shard(Blocks(), group=dist.new_group()), 0, 0)
 
 
+@pytest.mark.parametrize("change", [nn.Module.bfloat16, lambda model: model.requires_grad_(False)])
+def test_a_model_that_is_changed_after_sharding_is_refused(zero, change):
+    model = farspan.shard(Blocks(), zero=zero)
+    change(model)
+    with pytest.raises(ValueError, match=r"after shard\(\)"):
+        once(model, 0, 0)
+
+
 def test_misuse_is_named():
     with pytest.raises(ValueError, match="zero is 4"):
         farspan.shard(Blocks(), zero=4)
