@@ -8,6 +8,22 @@
 
 namespace farspan {
 
+namespace {
+
+void check_narrow_products(c10::Device device) {
+  const at::Tensor ones = at::ones({8, 8}, at::dtype(at::kBFloat16).device(device));
+  try {
+    at::mm(ones, ones, at::kFloat);
+  } catch (const c10::Error& error) {
+    throw InputError(
+        "{} cannot compute in bf16, which takes compute capability 8.0 ({}); use --dtype fp32 or "
+        "--device cpu",
+        device.str(), error.what_without_backtrace());
+  }
+}
+
+}  // namespace
+
 void settle_device(Options& options) {
   // A plan may be for cards that are elsewhere.
   if (options.device == "cpu" || (options.device == "cuda" && options.command == "plan")) return;
@@ -26,6 +42,7 @@ c10::Device open_device(const Options& options, int local_rank) {
   const c10::Device device(c10::kCUDA,
                            static_cast<c10::DeviceIndex>(local_rank % at::getNumGPUs()));
   at::accelerator::setDeviceIndex(device.index());
+  if (options.dtype != "fp32") check_narrow_products(device);
   check_card_codecs(device);
   return device;
 }

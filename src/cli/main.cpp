@@ -108,6 +108,7 @@ int run_as_rank(const Options& options, const Seat& seat, Host& host) {
 
     tensor_memory::install();
     const int signal = serve(options, meeting, seat.ranks, host, console);
+    meeting.shut_down();
     meeting.watchdog().finish();
     return signal == 0 ? 0 : 128 + signal;
   } catch (const std::exception&) {

@@ -153,7 +153,12 @@ Group Meeting::make_group(const std::string& purpose, const std::vector<int>& jo
   if (!on_nccl_ || !Groups::carries_shards(purpose)) return group;
   venue.store = c10::make_intrusive<c10d::PrefixStore>("nccl", store);
   venue.nccl = true;
-  return group.with_cards(host_.make_backend(venue));
+  return group.with_cards(nccl_backends_.emplace_back(host_.make_backend(venue)));
+}
+
+void Meeting::shut_down() {
+  const Activity::Waiting waiting(*meter_->activity);
+  for (const auto& backend : nccl_backends_) backend->shutdown();
 }
 
 }  // namespace farspan

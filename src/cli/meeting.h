@@ -36,6 +36,8 @@ class Meeting {
 
   // As GroupFactory.
   Group make_group(const std::string& purpose, const std::vector<int>& job_ranks);
+  // After a job that has succeeded. NCCL warns of backends that are only destroyed.
+  void shut_down();
 
  private:
   void connect();
@@ -51,6 +53,7 @@ class Meeting {
   std::vector<int> hosts_;                  // by rank: the first rank of its host
   std::map<std::string, int> groups_made_;  // by name, since a run may begin again
   bool on_nccl_ = false;
+  std::vector<c10::intrusive_ptr<c10d::Backend>> nccl_backends_;
   std::unique_ptr<Watchdog> watchdog_;
 };
 

@@ -60,12 +60,21 @@ at::Tensor visible(const at::Tensor& queries, const at::Tensor& keys, int64_t wi
   return window > 0 ? mask.triu_(past - window + 1) : mask;
 }
 
+at::Tensor for_each_head(const at::Tensor& grouped, const at::Tensor& queries) {
+  const int64_t group = queries.size(1) / grouped.size(1);
+  return group == 1 ? grouped : grouped.repeat_interleave(group, 1);
+}
+
 at::Tensor attend_fused(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
                         int64_t window) {
   const bool plain = queries.size(2) == keys.size(2) && (window == 0 || window >= keys.size(2));
+  // A card's fused kernel for masks and for fp32 takes no groups, and without it all scores are
+  // kept.
+  const bool ungroups = queries.is_cuda() && (!plain || queries.scalar_type() == at::kFloat);
   return at::scaled_dot_product_attention(
-      queries, keys, values, plain ? std::nullopt : std::optional(visible(queries, keys, window)),
-      0,
+      queries, ungroups ? for_each_head(keys, queries) : keys,
+      ungroups ? for_each_head(values, queries) : values,
+      plain ? std::nullopt : std::optional(visible(queries, keys, window)), 0,
       /*is_causal=*/plain, {}, /*enable_gqa=*/true);
 }
 
@@ -94,15 +103,13 @@ at::Tensor attend_with_dropout(const at::Tensor& queries, const at::Tensor& keys
       for (int64_t query = 0; query < length; ++query) streams.push_back(mix(stream, query));
     }
   }
-  const auto for_each_head = [&](const at::Tensor& grouped) {
-    return grouped.repeat_interleave(heads / grouped.size(1), 1);
-  };
   const at::Tensor hidden = visible(queries, keys, place.window).logical_not_();
-  const at::Tensor scores = queries.matmul(for_each_head(keys).mT()) / std::sqrt(queries.size(3));
+  const at::Tensor scores =
+      queries.matmul(for_each_head(keys, queries).mT()) / std::sqrt(queries.size(3));
   const at::Tensor weights = scores.masked_fill(hidden, -std::numeric_limits<double>::infinity())
                                  .softmax(-1, at::kFloat)
                                  .to(queries.scalar_type());
-  return dropout(weights, probability, streams).matmul(for_each_head(values));
+  return dropout(weights, probability, streams).matmul(for_each_head(values, queries));
 }
 
 }  // namespace

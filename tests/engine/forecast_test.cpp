@@ -71,5 +71,11 @@ TEST_F(OnNccl, ExactWiresUseItsCollectivesAndTrainAsOneRank) {
   }
 }
 
+TEST_F(OnNccl, NarrowWiresTrainAsOnOtherBackends) {
+  const std::string flags = "--zero 3 --tp 2 --wire 8bit";
+  EXPECT_TRUE(same_training(train({.ranks = 4, .flags = flags, .config = kWide, .on_nccl = true}),
+                            train({4, flags, kWide})));
+}
+
 }  // namespace
 }  // namespace farspan

@@ -10,7 +10,11 @@ namespace farspan::card {
 namespace {
 
 void check_launch(const char* error) {
-  if (error != nullptr) throw Error("a codec's kernel did not start: {}", error);
+  if (error == nullptr) return;
+  throw Error(
+      "a codec's kernel did not start: {}; for a card below compute capability 8.0, build Farspan "
+      "with its -DCMAKE_CUDA_ARCHITECTURES, or with -DFARSPAN_CUDA=OFF",
+      error);
 }
 
 }  // namespace
