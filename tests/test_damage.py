@@ -12,6 +12,7 @@ from files import (
     column,
     contents,
     flip,
+    read_metrics,
     saved_steps,
     small_job,
     write_rows,
@@ -101,6 +102,17 @@ def test_a_diverging_run_names_rank_and_parameter_and_exports_nothing(job, out):
     assert "is skipped: its gradient is not finite" in warnings_in(output)[0]
     assert not (out / "model").exists()
     assert saved_steps(out) == []
+
+
+def test_a_save_that_falls_on_a_skipped_step_follows_the_next(job, out):
+    weights = read_weights(write_model(job["model"], rms_norm_eps=1e-60))
+    weights[EMBEDDING][0] = 0  # so that its norm divides 0 by 0
+    write_weights(job["model"], weights)
+    write_rows(job["data"], [{"input_ids": [first, 2, 3]} for first in (1, 0, 1, 1, 1)])
+    job |= {"batch": 1, "weight_decay": 0, "no_shuffle": True}
+    train(**job, steps=5, save_every=2, keep_checkpoints=9)
+    assert [line["step"] for line in read_metrics(out) if "skipped" in line] == [2]
+    assert saved_steps(out) == [3, 4, 5]
 
 
 def test_weights_that_the_last_step_makes_infinite_are_neither_saved_nor_exported(job, out):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import socket
 import time
@@ -18,6 +19,7 @@ from processes import (
     train_command,
     under_torchrun,
 )
+from reference import EMBEDDING, read_weights, write_model, write_weights
 from stress import stress
 
 HOST = socket.gethostname()
@@ -115,6 +117,16 @@ def test_ranks_that_differ_are_refused(job, out, tmp_path):
     assert "--data (" in message
     assert "--model (" in message
     assert not out.exists()
+
+
+def test_copies_of_the_model_that_differ_in_one_value_are_refused(job, tmp_path):
+    model = write_model(tmp_path / "first", vocab_size=1000)
+    other = shutil.copytree(model, tmp_path / "second")
+    weights = read_weights(model)
+    weights[EMBEDDING][250, 0] += 1  # between the samples
+    write_weights(other, weights)
+    commands = [train_command(**job | {"model": folder}) for folder in (model, other)]
+    assert "read different weights" in only_error(run_ranks(commands, status=2))
 
 
 def test_bad_input_on_one_rank_ends_all(job, out):

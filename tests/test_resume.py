@@ -17,6 +17,7 @@ from files import (
     column,
     contents,
     random_rows,
+    read_metrics,
     saved_steps,
     small_job,
     steps_done,
@@ -84,7 +85,9 @@ def test_signals_save_at_a_step_boundary_and_the_run_resumes_bit_for_bit(job, ou
 
 
 @pytest.mark.parametrize(
-    "layout", [{}, {"nproc": 3, "zero": 1}, {"nproc": 2, "tp": 2}], ids=["1", "3", "tp 2"]
+    "layout",
+    [{}, {"nproc": 3, "zero": 1}, {"nproc": 2, "tp": 2}, {"nproc": 2, "pp": 2}],
+    ids=["1", "3", "tp 2", "pp 2"],
 )
 def test_another_layout_goes_on_with_the_same_state_and_batches(layout, origin, saved_job, out):
     unbroken = origin[2]
@@ -123,6 +126,27 @@ def test_other_settings_are_refused_by_name_unless_forced(saved_job, out, tmp_pa
     [warning] = warnings_in(train(**other, force_resume=True))
     assert all(part in warning for part in differences), warning
     assert column(out, "step") == list(range(1, LAST + 1))
+
+
+def test_adapters_cannot_be_forced_on_a_run(saved_job):
+    message = only_error(train(**saved_job, lora_rank=2, force_resume=True, status=2))
+    assert "--lora-rank is fixed for a run" in message
+
+
+def test_a_run_that_is_killed_in_its_last_evaluation_loses_no_step(job, out, tmp_path):
+    job |= {"steps": 3, "eval_data": write_rows(tmp_path / "held-out.jsonl", random_rows(40_000))}
+    with Process(train_command(**job)) as process:
+        process.wait_for(lambda: saved_steps(out))
+        process.signal(signal.SIGKILL)
+        process.wait()
+    assert column(out, "step") == [1, 2, 3]
+    assert "eval_loss" not in read_metrics(out)[-1]
+    assert "Resuming from step 3." in train(**job)
+
+
+def test_a_warm_up_that_outlasts_the_decay_gets_a_warning(job):
+    [warning] = warnings_in(train(**job | {"warmup": 3, "decay_steps": 2}, steps=4))
+    assert "--decay-steps is 2" in warning
 
 
 def test_fewer_steps_than_are_done_are_refused(saved_job, out):

@@ -185,6 +185,41 @@ def test_sites_go_back_to_the_newest_step_that_they_share(pair, unbroken):
     assert_identical_runs(pair.edge_out, unbroken.edge_out)
 
 
+def test_an_abandoned_checkpoint_does_not_displace_the_shared_one(pair, unbroken):
+    shutil.copytree(unbroken.edge_out, pair.edge_out, ignore=shutil.ignore_patterns("model"))
+    shutil.copytree(unbroken.cloud_out, pair.cloud_out)
+    shutil.rmtree(checkpoint(pair.cloud_out, STEPS))
+    pair.finish(steps=STEPS + 1, save_every=0)
+    assert saved_steps(pair.edge_out) == saved_steps(pair.cloud_out) == [STEPS - 5, STEPS + 1]
+
+
+def test_a_cloud_that_lost_its_checkpoints_cannot_send_the_edge_back(pair, unbroken):
+    shutil.copytree(unbroken.edge_out, pair.edge_out, ignore=shutil.ignore_patterns("model"))
+    shutil.copytree(unbroken.cloud_out, pair.cloud_out, ignore=shutil.ignore_patterns("step-*"))
+    with pair.cloud() as cloud, pair.edge() as edge:
+        for site in (edge, cloud):
+            assert "no checkpoint of the same step" in only_error(site.finish(2))
+    assert steps_done(pair.edge_out) == STEPS
+
+
+def test_a_site_of_several_ranks_outlasts_the_other(pair, tmp_path):
+    settings = {"nproc": 2, "zero": 3}
+    with (
+        Relay(pair.port, round_trip=0.02) as relay,
+        pair.listening_cloud() as cloud,
+        pair.edge(relay.port, **settings) as edge,
+    ):
+        edge.wait_for(lambda: steps_done(pair.edge_out) >= 12)
+        cloud.signal(signal.SIGKILL)
+        cloud.wait()
+        with pair.cloud() as again:
+            assert "Resuming from step" in again.finish()
+            edge.finish()
+    other = Pair(tmp_path / "unbroken", pair.keys, pair.job)
+    other.finish(**settings)
+    assert_identical_runs(pair.edge_out, other.edge_out)
+
+
 def test_a_cloud_with_another_folder_cannot_send_the_edge_back(pair, unbroken):
     shutil.copytree(unbroken.edge_out, pair.edge_out)
     with pair.cloud() as cloud, pair.edge() as edge:

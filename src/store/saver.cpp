@@ -94,16 +94,21 @@ struct Saver::Writer {
     sync_folder(checkpoints.parent_path());
   }
 
-  void prune(int64_t newest) const {
+  // A checkpoint between `previous` and `newest` is one that the run could not go on from. It must
+  // not displace `previous`, which may be the only step that two sites share.
+  void prune(std::optional<int64_t> previous, int64_t newest) const {
     int64_t kept = 0;
     for (const int64_t step : checkpoint_steps(checkpoints)) {
       const fs::path folder = checkpoint_folder(checkpoints, step);
       if (step > newest) continue;
-      if (!fs::exists(folder / kManifestName) || ++kept > settings.keep) remove_checkpoint(folder);
+      const bool abandoned = previous && step > *previous && step < newest;
+      if (abandoned || !fs::exists(folder / kManifestName) || ++kept > settings.keep)
+        remove_checkpoint(folder);
     }
   }
 
-  void save(const std::vector<StatePart>& parts, const Progress& progress) const {
+  void save(const std::vector<StatePart>& parts, const Progress& progress,
+            std::optional<int64_t> previous) const {
     const fs::path folder = checkpoint_folder(checkpoints, progress.step);
     const auto phase = [&](const std::function<void()>& work) {
       const std::optional<std::string> failure = attempt_together(group, work);
@@ -131,7 +136,7 @@ struct Saver::Writer {
     phase([&] {
       if (keeper) commit(folder, progress, listings);
     });
-    if (keeper) prune(progress.step);
+    if (keeper) prune(previous, progress.step);
   }
 };
 
@@ -141,6 +146,7 @@ Saver::Saver(const Output& output, const Groups& groups, Group writers, Settings
       writer_(std::make_shared<Writer>(Writer{output.checkpoints(), output.metrics(),
                                               output.is_keeper(), std::move(writers),
                                               std::move(settings)})),
+      previous_(writer_->settings.first_step),
       lane_(groups.job.meter()) {}
 
 // The ranks that hold the same values and see the same disk take turns, by name.
@@ -162,9 +168,11 @@ std::vector<StatePart> Saver::own_parts(const std::vector<StatePart>& state) con
 }
 
 void Saver::submit(std::vector<StatePart> parts, const Progress& progress) {
-  pending_ = lane_.submit(
-      fmt::format("save step {}", progress.step),
-      [writer = writer_, parts = std::move(parts), progress] { writer->save(parts, progress); });
+  pending_ = lane_.submit(fmt::format("save step {}", progress.step),
+                          [writer = writer_, parts = std::move(parts), progress,
+                           previous = std::exchange(previous_, progress.step)] {
+                            writer->save(parts, progress, previous);
+                          });
 }
 
 void Saver::start(const std::vector<StatePart>& state, const Progress& progress) {

@@ -20,6 +20,7 @@ class Saver {
     int64_t keep = 2;
     std::map<std::string, std::string> identity;  // Manifest::settings
     std::map<std::string, std::string> assets;    // by file name
+    std::optional<int64_t> first_step;            // that the run went on from
   };
 
   // `writers` has the job's ranks, and serves nothing else.
@@ -43,6 +44,7 @@ class Saver {
   const Output& output_;
   Groups groups_;
   std::shared_ptr<const Writer> writer_;
+  std::optional<int64_t> previous_;  // the step last saved or resumed from
   Pending pending_;
   Lane lane_;
 };

@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/text.h"
 #include "comm/collectives.h"
 
@@ -36,6 +37,25 @@ void check_ranks_agree(const Job& job, const Group& ranks) {
                    show_list(differences, "and"));
 }
 
+void check_copies_agree(const Job& job, const Sharded& model) {
+  const Group& copies = model.groups().copies;
+  if (copies.size() == 1) return;
+  copies.meter()->enter("compare the weights");
+  uint64_t hash = 0;
+  for (const Slice& slice : model.slices()) {
+    if (!job.model.weights.tensors.contains(slice.piece.name)) continue;
+    const at::Tensor values = slice.master.cpu();
+    hash = mix(hash, hash_bytes(values.const_data_ptr(), values.nbytes()));
+    copies.meter()->activity->tick();
+  }
+  const std::vector<std::string> all = all_gather_text(copies, fmt::format("{:016x}", hash));
+  if (std::ranges::count(all, all[0]) == copies.size()) return;
+  std::vector<int> ranks;
+  for (const Group::Member& member : copies.members()) ranks.push_back(member.job_rank);
+  throw InputError("the ranks read different weights from --model ({}); copy it to each host again",
+                   show_by_rank(all, ranks));
+}
+
 std::optional<std::string> check_resume(const Job& job, const Manifest& manifest) {
   std::map<std::string, std::string> before = manifest.settings;
   std::map<std::string, std::string> now = job.identity(Scope::kMathematics);
@@ -53,6 +73,14 @@ std::optional<std::string> check_resume(const Job& job, const Manifest& manifest
   }
   if (differences.empty()) return std::nullopt;
   std::string text = show_list(differences, "and");
+  // These decide which tensors a checkpoint has.
+  for (const char* name : {"--edge-layers", "--lora-rank"}) {
+    if (!now.contains(name) || before[name] == now[name]) continue;
+    throw InputError(
+        "{} holds a run at step {} with other settings: {}. {} is fixed for a run; use its "
+        "settings, or give its finished model/ as --model with another --out",
+        job.options.out, manifest.progress.step, text, name);
+  }
   if (job.options.force_resume) return text;
   throw InputError(
       "{} holds a run at step {} with other settings: {}. Use its settings or another "

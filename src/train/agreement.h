@@ -5,6 +5,7 @@
 
 #include "comm/group.h"
 #include "format/manifest.h"
+#include "shard/sharded.h"
 #include "train/job.h"
 
 namespace farspan {
@@ -12,6 +13,10 @@ namespace farspan {
 // Collective. Throws InputError, naming the setting and the ranks, unless all ranks have the same
 // options, model and data.
 void check_ranks_agree(const Job& job, const Group& ranks);
+
+// Collective. That check only samples the model's files; this one covers every value that two
+// ranks both hold, since nothing later would make their copies equal.
+void check_copies_agree(const Job& job, const Sharded& model);
 
 // Throws InputError if `job` would not go on with the same mathematics as the checkpoint's run.
 // With --force-resume it returns what differs instead.

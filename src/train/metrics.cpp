@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 #include <fstream>
+#include <utility>
 
 namespace farspan {
 namespace {
@@ -51,15 +52,16 @@ MetricsFile::MetricsFile(const fs::path& path, int64_t step) : file_(File::updat
   file_.truncate(end_);
 }
 
-void MetricsFile::append(const StepMetrics& metrics) {
+void MetricsFile::write(const StepMetrics& metrics) {
   std::string line = fmt::format("{}{}", kLineStart, metrics.step);
   for (const auto& [name, value] : fields_of(metrics)) {
     line += fmt::format(", \"{}\": {}", name, json_number(value));
   }
   if (metrics.skipped) line += ", \"skipped\": true";
   line += "}\n";
-  file_.write_at(end_, line.data(), line.size());
-  end_ += std::ssize(line);
+  if (std::exchange(last_step_, metrics.step) != metrics.step) last_start_ = end_;
+  file_.write_at(last_start_, line.data(), line.size());
+  end_ = last_start_ + std::ssize(line);
 }
 
 }  // namespace farspan

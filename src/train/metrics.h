@@ -48,11 +48,14 @@ class MetricsFile {
  public:
   // Keeps the lines up to `step`, and drops later ones and a torn one.
   MetricsFile(const fs::path& path, int64_t step);
-  void append(const StepMetrics& metrics);
+  // Adds a line, or replaces the last one by a longer one of the same step.
+  void write(const StepMetrics& metrics);
 
  private:
   File file_;
   int64_t end_ = 0;
+  int64_t last_step_ = 0;
+  int64_t last_start_ = 0;
 };
 
 }  // namespace farspan

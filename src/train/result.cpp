@@ -131,7 +131,7 @@ void check_export(const Checkpoint& checkpoint, const fs::path& source, const fs
   if (checkpoint.manifest().settings.contains(kSiteSetting)) {
     throw InputError(
         "{} holds one site's part of an edge-cloud run; the whole model is written on "
-        "the edge when the run ends, so start both sites with --steps {}",
+        "the edge when the run ends, so start the cloud as before, and the edge with --steps {}",
         source.string(), checkpoint.manifest().progress.step);
   }
 }

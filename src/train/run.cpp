@@ -49,7 +49,7 @@ class Run {
     // One site may have a step that the other lacks, so each keeps the one before it too.
     Saver saver(output_, groups_, writers(),
                 {std::max<int64_t>(options_.keep_checkpoints, sites_.has_peer() ? 2 : 1),
-                 job_.identity(Scope::kMathematics), checkpoint_assets(job_)});
+                 job_.identity(Scope::kMathematics), checkpoint_assets(job_), progress_.step});
     Ending ending;
     try {
       if (job_.traces) start_trace();
@@ -155,6 +155,7 @@ class Run {
     ProgressDisplay display(console_, progress_.step + 1, last);
     trainer_.forget_costs();
 
+    bool save_owed = false;
     while (progress_.step < last) {
       const int64_t step = ++progress_.step;
       StepOutcome outcome =
@@ -162,22 +163,32 @@ class Run {
       if (!outcome.metrics.skipped) ++progress_.updates;
 
       const auto due = [&](int64_t every) { return every > 0 && step % every == 0; };
-      if (job_.evaluates && (step == last || due(options_.eval_every))) {
-        outcome.metrics.eval_loss = trainer_.evaluate(job_.held_out);
-      }
-      if (metrics_) metrics_->append(outcome.metrics);
-      if (board_) board_(step, fields_of(outcome.metrics));
-      display.show(outcome.metrics);
+      const bool evaluates =
+          job_.evaluates && (step == last || (due(options_.eval_every) && !outcome.stops));
+      const auto show = [&] {
+        if (board_) board_(step, fields_of(outcome.metrics));
+        display.show(outcome.metrics);
+      };
+      if (metrics_) metrics_->write(outcome.metrics);
+      if (!evaluates) show();
       judge(outcome, saver, step == last);
 
       saver.check();
+      save_owed = save_owed || due(options_.save_every);
       if (step == last || outcome.stops) {
         save(saver, /*in_background=*/false);
         if (step < last) return {false, outcome.signal};
-      } else if (due(options_.save_every) && non_finite_steps_ == 0) {
+      } else if (save_owed && non_finite_steps_ == 0) {
         // While gradients are not finite, a save could only push out the checkpoints that help.
         save(saver, /*in_background=*/true);
+        save_owed = false;
       }
+
+      // After the save, since an evaluation may be long, or run out of memory.
+      if (!evaluates) continue;
+      outcome.metrics.eval_loss = trainer_.evaluate(job_.held_out);
+      if (metrics_) metrics_->write(outcome.metrics);
+      show();
     }
     display.show_totals(job_);
     return {true, 0};

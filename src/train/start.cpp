@@ -26,6 +26,7 @@ class Starter {
       resumed = go_back_to_shared_step(resumed);
     }
     load_model(/*afresh=*/!resumed);
+    check_copies_agree(job_, trainer_.model());
 
     Progress progress = resumed.value_or(Progress{.decay_steps = job_.last_step()});
     if (progress.step > job_.last_step()) {
@@ -35,6 +36,14 @@ class Starter {
           job_.options.out, progress.step, job_.last_step());
     }
     if (job_.options.decay_steps > 0) progress.decay_steps = job_.options.decay_steps;
+    const int64_t warmup = job_.options.warmup;
+    if (job_.options.lr_schedule != "constant" && warmup >= progress.decay_steps &&
+        warmup < job_.last_step()) {
+      warnings_.push_back(fmt::format(
+          "the rate will drop to its floor at once after --warmup {}, since --decay-steps is {}; "
+          "raise that{}",
+          warmup, progress.decay_steps, resumed ? ", with --force-resume" : ""));
+    }
     // These two happen only with --force-resume.
     if (!had_moments_ && job_.options.optimizer != "sgd") progress.updates = 0;
     if (job_.data && progress.row >= job_.data->size()) {
@@ -84,15 +93,31 @@ class Starter {
     if (first) replace_file(path, fmt::format("{:.0f}\n", both[3].value.value_or(0)));
   }
 
+  bool has_saved_twice() const {
+    const fs::path folder = output_.checkpoints();
+    return std::ranges::count_if(checkpoint_steps(folder), [&](int64_t step) {
+             return fs::exists(checkpoint_folder(folder, step) / kManifestName);
+           }) > 1;
+  }
+
   std::optional<Progress> go_back_to_shared_step(std::optional<Progress> resumed) {
     while (true) {
       const auto own = static_cast<double>(resumed ? resumed->step : 0);
-      Statistics both{{Rule::kMax, own, true}, {Rule::kMax, -own, true}};
+      Statistics both{{Rule::kMax, own, true},
+                      {Rule::kMax, -own, true},
+                      {Rule::kMax, has_saved_twice() ? 1 : 0, true}};
       sites_.combine(both);
       const double earlier = -both[1].value.value_or(0);
       if (both[0].value == earlier) return resumed;
       if (!(earlier >= 0) || earlier != std::floor(earlier)) {
         throw Error("the other site says that it is at step {}", earlier);
+      }
+      // One checkpoint with no counterpart is a first save that was cut short; more are lost work.
+      if (earlier == 0 && both[2].value != 0) {
+        throw InputError(
+            "--out {} and the other site's --out have no checkpoint of the same step, and going on "
+            "would discard the run; restore the missing checkpoints, or give both a new folder",
+            job_.options.out);
       }
       if (earlier == own) continue;
       warnings_.push_back(
