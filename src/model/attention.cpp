@@ -9,12 +9,14 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/tensor.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <utility>
 
 #include "base/hash.h"
 #include "kernel/rows.h"
+#include "model/host_attention.h"
 #include "shard/differentiable.h"
 #include "split/dropout.h"
 #include "split/product.h"
@@ -112,10 +114,9 @@ at::Tensor attend_with_dropout(const at::Tensor& queries, const at::Tensor& keys
   return dropout(weights, probability, streams).matmul(for_each_head(values, queries));
 }
 
-}  // namespace
-
-at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
-                  const Packing& packing, double dropout_probability, AttentionPlace place) {
+at::Tensor attend_through_aten(const at::Tensor& queries, const at::Tensor& keys,
+                               const at::Tensor& values, const Packing& packing,
+                               double dropout_probability, AttentionPlace place) {
   // Neighbouring rows of one length go through the kernel together.
   std::vector<int64_t> run_rows;
   std::vector<int64_t> run_tokens;
@@ -134,23 +135,36 @@ at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::T
     }
     return runs;
   };
-  const Tensors query_runs = runs_of(rotate(queries, packing));
-  Tensors key_runs = runs_of(rotate(keys, packing));
-  // A copy, or backward would keep the unrotated queries and keys that share its memory.
-  Tensors value_runs =
-      runs_of(packing.cosines.defined() ? values.clone(at::MemoryFormat::Contiguous) : values);
+  const Tensors query_runs = runs_of(queries);
+  Tensors key_runs = runs_of(keys);
+  Tensors value_runs = runs_of(values);
   if (packing.cache != nullptr) recall(*packing.cache, place.layer, key_runs[0], value_runs[0]);
 
   Tensors results;
   for (size_t i = 0, row = 0; i < run_rows.size(); row += run_rows[i++]) {
     const at::Tensor result =
-        dropout_probability > 0 && !packing.keys.empty()
+        dropout_probability > 0
             ? attend_with_dropout(query_runs[i], key_runs[i], value_runs[i], dropout_probability,
                                   std::span(packing.keys).subspan(row, run_rows[i]), place)
             : attend_fused(query_runs[i], key_runs[i], value_runs[i], place.window);
     results.push_back(result.transpose(1, 2).reshape({run_tokens[i], -1}));
   }
   return results.size() == 1 ? results[0] : at::cat(results);
+}
+
+}  // namespace
+
+at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
+                  const Packing& packing, double dropout_probability, AttentionPlace place) {
+  const Tensors in{
+      rotate(queries, packing), rotate(keys, packing),
+      // A copy, or backward would keep the unrotated queries and keys that share its memory.
+      packing.cosines.defined() ? values.clone(at::MemoryFormat::Contiguous) : values};
+  if (packing.keys.empty()) dropout_probability = 0;
+  if (dropout_probability == 0 && packing.cache == nullptr &&
+      std::ranges::all_of(in, suits_kernels))
+    return attend_on_host(in[0], in[1], in[2], packing.lengths, place.window).flatten(1);
+  return attend_through_aten(in[0], in[1], in[2], packing, dropout_probability, place);
 }
 
 }  // namespace farspan

@@ -68,6 +68,35 @@ TEST_P(EveryKernelTarget, RotaryAttention) {
   expect_agreement({noise({7, 6, 38}, 4)}, attention, attention);
 }
 
+TEST_P(EveryKernelTarget, GroupedAttentionAtAnyLengthWidthAndWindow) {
+  for (const int64_t window : {0, 1, 7, 32, 50}) {
+    const auto attention = [&](const Tensors& in) {
+      const Tensors parts = in[0].split_with_sizes({4, 2, 2}, 1);
+      const Packing packing({}, {1, 32, 33, 131}, {}, in[0].options());
+      return attend(parts[0], parts[1], parts[2], packing, 0, {.window = window});
+    };
+    for (const int64_t width : {5, 64}) {
+      // At the larger spread, most weights are too small to count.
+      for (const double spread : {1, 4})
+        expect_agreement({spread * noise({197, 8, width}, 4)}, attention, attention);
+    }
+  }
+}
+
+TEST_P(EveryKernelTarget, AttentionKeepsWhatIsNotFiniteAndThenForgetsIt) {
+  const at::Tensor sound = noise({40, 1, 8}, 4);
+  const auto attention = [&](const at::Tensor& keys) {
+    return attend(sound, keys, sound, Packing({}, {40}, {}, sound.options()), 0, {});
+  };
+  const at::Tensor before = attention(sound);
+  const at::Tensor broken = sound.clone();
+  broken[35][0][2] = NAN;
+  const at::Tensor result = attention(broken);
+  EXPECT_TRUE(result.slice(0, 0, 35).equal(before.slice(0, 0, 35)));
+  EXPECT_TRUE(result.slice(0, 35).isnan().all().item<bool>());
+  EXPECT_TRUE(attention(sound).equal(before));
+}
+
 TEST_P(EveryKernelTarget, ExponentialsKeepWhatIsNotFinite) {
   for (const int64_t width : {1, 16, 37}) {
     const at::Tensor logits = 30 * noise({width}, 5);
