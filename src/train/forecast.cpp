@@ -12,10 +12,10 @@ namespace farspan {
 namespace {
 
 // Fitted on the bench job for a CPU; those for a card are estimates from its memory's bandwidth.
-constexpr double kShareOfProductRate = 0.75;
+constexpr double kShareOfProductRate = 0.8;
 constexpr double kShareOfLinkRate = 0.9;
 constexpr double kSplitSlowness = 1.2;               // of products that are cut into rounds
-constexpr double kAttentionSlowness = 2.5;           // of its operations, beside a product's
+constexpr double kAttentionSlowness = 1.5;           // of its operations, beside a product's
 constexpr double kUpdateOperations[] = {400, 6000};  // what a weight's update is worth, on each
 constexpr double kByteOperations = 150;              // what sending a byte costs a CPU
 constexpr double kHiddenUnderCompute =
