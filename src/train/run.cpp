@@ -165,12 +165,8 @@ class Run {
       const auto due = [&](int64_t every) { return every > 0 && step % every == 0; };
       const bool evaluates =
           job_.evaluates && (step == last || (due(options_.eval_every) && !outcome.stops));
-      const auto show = [&] {
-        if (board_) board_(step, fields_of(outcome.metrics));
-        display.show(outcome.metrics);
-      };
       if (metrics_) metrics_->write(outcome.metrics);
-      if (!evaluates) show();
+      if (!evaluates) show(outcome.metrics, display);
       judge(outcome, saver, step == last);
 
       saver.check();
@@ -188,10 +184,15 @@ class Run {
       if (!evaluates) continue;
       outcome.metrics.eval_loss = trainer_.evaluate(job_.held_out);
       if (metrics_) metrics_->write(outcome.metrics);
-      show();
+      show(outcome.metrics, display);
     }
     display.show_totals(job_);
     return {true, 0};
+  }
+
+  void show(const StepMetrics& metrics, ProgressDisplay& display) const {
+    if (board_) board_(metrics.step, fields_of(metrics));
+    display.show(metrics);
   }
 
   void judge(const StepOutcome& outcome, const Saver& saver, bool is_last) {
