@@ -48,7 +48,7 @@ void check_copies_agree(const Job& job, const Sharded& model) {
     hash = mix(hash, hash_bytes(values.const_data_ptr(), values.nbytes()));
     copies.meter()->activity->tick();
   }
-  const std::vector<std::string> all = all_gather_text(copies, fmt::format("{:016x}", hash));
+  const std::vector<std::string> all = all_gather_text(copies, to_hex(hash));
   if (std::ranges::count(all, all[0]) == copies.size()) return;
   std::vector<int> ranks;
   for (const Group::Member& member : copies.members()) ranks.push_back(member.job_rank);
