@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "comm/lane.h"
 #include "comm/packing.h"
 
 namespace farspan {
@@ -61,17 +62,23 @@ class Messages {
 // carries the data. Its all-to-all posts the send first, so a rank that comes late has its "ready"
 // queued behind its own data, and the two directions take turns. Receiving first keeps both full.
 void receive_then_send(c10d::Backend& backend, const Tensors& sent, const Tensors& received) {
+  Lane& lane = Lane::current();
   std::vector<c10::intrusive_ptr<c10d::Work>> transfers;
   for (const Tensors* parts : {&received, &sent}) {
     for (int offset = 1; offset < backend.getSize(); ++offset) {
       const int peer = (backend.getRank() + offset) % backend.getSize();
       Tensors part{(*parts)[peer]};
       if (part[0].numel() == 0) continue;
-      transfers.push_back(parts == &received ? backend.recv(part, peer, 0)
-                                             : backend.send(part, peer, 0));
+      transfers.push_back(parts == &received ? backend.recv(part, peer, lane.tag())
+                                             : backend.send(part, peer, lane.tag()));
     }
   }
+  lane.pass_turn();
   for (const auto& transfer : transfers) transfer->wait();
+}
+
+bool is_gloo(const c10::intrusive_ptr<c10d::Backend>& backend) {
+  return backend && backend->getBackendName() == "gloo";
 }
 
 bool is_nccl(const c10::intrusive_ptr<c10d::Backend>& backend) {
@@ -102,7 +109,7 @@ void all_to_all(const c10::intrusive_ptr<c10d::Backend>& backend, Messages& out,
                                 : sent.new_empty(arrived.sizes());
   }
   transfer(context, sent.numel(), [&] {
-    if (backend->getBackendName() == "gloo") {
+    if (is_gloo(backend)) {
       receive_then_send(*backend, sent.split_with_sizes(out.sizes()),
                         received.split_with_sizes(in.sizes()));
     } else {
@@ -186,6 +193,10 @@ Group Group::with_nccl(const c10::intrusive_ptr<c10d::Backend>& nccl) const {
 Group Group::cpu_group() const {
   return state_->host_backend ? Group(state_->host_backend, state_->members, state_->context)
                               : *this;
+}
+
+bool Group::allows_lanes() const {
+  return size() == 1 || is_gloo(state_->backend);
 }
 
 bool Group::is_nccl_backed() const {

@@ -65,6 +65,9 @@ class Group {
   // empty.
   void exchange(const std::vector<Outgoing>& outgoing, const std::vector<Incoming>& incoming) const;
 
+  // Whether several lanes of one worker may use it at once; see Note [Lanes].
+  bool allows_lanes() const;
+
   // NCCL's all-gather and reduce-scatter, of flat tensors, where `whole` is size() times `mine`.
   bool is_nccl_backed() const;
   void nccl_all_gather(at::Tensor whole, at::Tensor mine) const;

@@ -9,12 +9,18 @@
 #include <optional>
 #include <utility>
 
+#include "comm/lane.h"
+
 namespace farspan {
 
 void Work::wait() const {
   if (!context_) return;
   const StallTimer stall(context_.value());
   done_.get().wait();
+}
+
+void Work::wait_in_task() const {
+  if (done_.valid()) done_.get().wait();
 }
 
 bool Work::done() const {
@@ -28,7 +34,7 @@ bool Work::is_running() const {
 }
 
 struct CommWorker::Queue {
-  explicit Queue(RankContext rank) : context(std::move(rank)) {}
+  Queue(RankContext rank, int lane_count) : context(std::move(rank)), lanes(lane_count) {}
 
   struct Task {
     std::string operation;
@@ -37,22 +43,36 @@ struct CommWorker::Queue {
     StreamEvent inputs;
   };
 
-  std::optional<Task> next() {
+  std::optional<Task> next(int lane) {
     std::unique_lock lock(mutex);
-    changed.wait(lock, [this] { return closed || !tasks.empty(); });
+    changed.wait(lock, [&] { return tasks.empty() ? closed : turn == lane; });
     if (tasks.empty()) return std::nullopt;
     Task task = std::move(tasks.front());
     tasks.pop_front();
+    if (tasks.empty()) changed.notify_all();
     return task;
   }
 
-  void serve() {
+  void pass_turn() {
+    const std::scoped_lock lock(mutex);
+    turn = (turn + 1) % lanes;
+    changed.notify_all();
+  }
+
+  // Records `error` if it is the first, and returns the first.
+  std::exception_ptr first_failure(const std::exception_ptr& error = nullptr) {
+    const std::scoped_lock lock(mutex);
+    if (!failure) failure = error;
+    return failure;
+  }
+
+  void serve(int lane) {
     const c10::NoGradGuard no_grad;
-    std::exception_ptr failure;
     bool started = false;
-    while (std::optional<Task> task = next()) {
+    while (std::optional<Task> task = next(lane)) {
+      Lane::current().take_turn(lane, [this] { pass_turn(); });
       try {
-        if (failure) std::rethrow_exception(failure);
+        if (const std::exception_ptr earlier = first_failure()) std::rethrow_exception(earlier);
         if (!std::exchange(started, true)) use_side_stream(context.device());
         context.enter(task->operation);
         const Trace::Span span = context.span(Trace::kTransfer, task->operation);
@@ -61,21 +81,27 @@ struct CommWorker::Queue {
         std::exchange(task->run, nullptr)();
         task->done.set_value(StreamEvent(context.device()));
       } catch (...) {
-        failure = std::current_exception();
-        task->done.set_exception(failure);
+        task->done.set_exception(first_failure(std::current_exception()));
       }
+      Lane::current().pass_turn();
     }
   }
 
   RankContext context;
+  int lanes;
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<Task> tasks;
+  int turn = 0;  // the lane that takes the next task
+  std::exception_ptr failure;
   bool closed = false;
 };
 
-CommWorker::CommWorker(const RankContext& context) : queue_(std::make_shared<Queue>(context)) {
-  thread_ = std::thread([queue = queue_] { queue->serve(); });
+CommWorker::CommWorker(const RankContext& context, int lanes)
+    : queue_(std::make_shared<Queue>(context, lanes)) {
+  threads_.reserve(lanes);
+  for (int lane = 0; lane < lanes; ++lane)
+    threads_.emplace_back([queue = queue_, lane] { queue->serve(lane); });
 }
 
 CommWorker::~CommWorker() {
@@ -85,12 +111,8 @@ CommWorker::~CommWorker() {
     queue_->closed = true;
     if (abandon) queue_->tasks.clear();
   }
-  queue_->changed.notify_one();
-  if (abandon) {
-    thread_.detach();
-  } else {
-    thread_.join();
-  }
+  queue_->changed.notify_all();
+  for (std::thread& thread : threads_) abandon ? thread.detach() : thread.join();
 }
 
 Work CommWorker::submit(std::string operation, std::function<void()> task) {
@@ -101,7 +123,7 @@ Work CommWorker::submit(std::string operation, std::function<void()> task) {
     queue_->tasks.push_back({std::move(operation), std::move(task), std::move(done),
                              StreamEvent(queue_->context.device())});
   }
-  queue_->changed.notify_one();
+  queue_->changed.notify_all();
   return work;
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "runtime/rank_context.h"
 
@@ -20,6 +21,8 @@ class Work {
 
   // Throws what the task threw. On a GPU its kernels may only be queued; see Note [Streams].
   void wait() const;
+  // As wait(), for a later task of the same worker. The time does not count as a stall of compute.
+  void wait_in_task() const;
   bool done() const;
   // The opposite of done(), but it throws what a finished task threw.
   bool is_running() const;
@@ -29,14 +32,19 @@ class Work {
   std::optional<RankContext> context_;
 };
 
-// Overlaps communication with compute: one thread runs tasks in the order of their submission.
+// Overlaps communication with compute: it runs tasks in the order of their submission.
 //
-// Note [One worker]: collectives block, and a group is used by one thread at a time. Ranks that
+// Note [One worker]: collectives block, and a group is used by one worker at a time. Ranks that
 // submit the same tasks therefore issue the same sequence of collectives, even where a task makes
 // several, on several groups.
+//
+// Note [Lanes]: with one thread, the link idles between two transfers, while the first is decoded
+// and the second is encoded and announced. A worker with several lanes deals its tasks to that many
+// threads in turn, and starts each as soon as the one before has posted its first transfer. Its
+// groups must allow that, and a task that touches what an earlier one does must wait for it.
 class CommWorker {
  public:
-  explicit CommWorker(const RankContext& context);
+  explicit CommWorker(const RankContext& context, int lanes = 1);
   CommWorker(const CommWorker&) = delete;
   CommWorker& operator=(const CommWorker&) = delete;
   // Finishes the tasks, unless an exception is in flight: the other ranks may never join them.
@@ -49,7 +57,7 @@ class CommWorker {
  private:
   struct Queue;
   std::shared_ptr<Queue> queue_;
-  std::thread thread_;
+  std::vector<std::thread> threads_;
 };
 
 }  // namespace farspan

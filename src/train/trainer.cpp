@@ -68,7 +68,8 @@ Trainer::Trainer(const Job& job, const Mesh& mesh, const Site& site)
               .bucket_bytes = job.parallel.bucket_bytes,
               .prefetch_bytes = job.parallel.prefetch_bytes,
               .order_check = OrderCheck::kOncePerStep,
-              .cadence = job.parallel.is_pipelined() ? Cadence::kPerStep : Cadence::kPerMicroBatch},
+              .cadence = job.parallel.is_pipelined() ? Cadence::kPerStep : Cadence::kPerMicroBatch,
+              .posts_ahead = job.parallel.overlap},
              mesh),
       optimizer_(model_, job.update.optimizer),
       executor_(*stage_, model_, executor_spec()) {}

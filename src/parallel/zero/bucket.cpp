@@ -287,15 +287,16 @@ void Bucket::start_reduce(const Submit& submit, bool last) {
   if (shard_group_.size() == 1) uses_.copy_(buffers.back().whole);
 
   const AccumulateMode mode = sharded_.gradients ? AccumulateMode::kAdd : AccumulateMode::kReplace;
-  reduce_ = submit(
-      "reduce " + name_, [buffers, mode, last, shards = shard_group_, copies = replicate_group_] {
-        if (shards.size() > 1) {
-          transfer_shards(shards.size(), buffers, [&](const std::vector<CollectiveArg>& args) {
-            reduce_scatter(shards, args, mode);
-          });
-        }
-        if (last) all_reduce_replicas(copies, buffers);
+  reduce_ = submit("reduce " + name_, [buffers, mode, last, earlier = reduce_,
+                                       shards = shard_group_, copies = replicate_group_] {
+    earlier.wait_in_task();  // it adds to the same sums
+    if (shards.size() > 1) {
+      transfer_shards(shards.size(), buffers, [&](const std::vector<CollectiveArg>& args) {
+        reduce_scatter(shards, args, mode);
       });
+    }
+    if (last) all_reduce_replicas(copies, buffers);
+  });
 }
 
 void Bucket::await_reduce() {

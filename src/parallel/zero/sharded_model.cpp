@@ -13,6 +13,22 @@
 #include "parallel/zero/bucket_plan.h"
 
 namespace farspan {
+namespace {
+
+// Gloo announces a receive behind the data that is already on the connection. With three transfers
+// under way, each announcement has arrived before the link is free for what it asks for.
+constexpr int kLanes = 3;
+// Backward may run this many units ahead of the link, however large they are.
+constexpr size_t kUnreducedUnits = 2;
+
+std::shared_ptr<CommWorker> make_worker(const Mesh& mesh, bool posts_ahead) {
+  if (mesh.worker) return mesh.worker;
+  const bool has_lanes = posts_ahead && mesh.dp.size() > 1 && mesh.shard.allows_lanes() &&
+                         mesh.replicate.allows_lanes();
+  return std::make_shared<CommWorker>(mesh.context, has_lanes ? kLanes : 1);
+}
+
+}  // namespace
 
 ShardedModel::ShardedModel(std::vector<Unit> units, ZeroSpec spec, Mesh mesh)
     : spec_(std::move(spec)),
@@ -23,7 +39,7 @@ ShardedModel::ShardedModel(std::vector<Unit> units, ZeroSpec spec, Mesh mesh)
       submit_([this](const std::string& operation, std::function<void()> task) {
         return submit(operation, std::move(task));
       }),
-      worker_(mesh_.worker ? mesh_.worker : std::make_shared<CommWorker>(mesh_.context)) {
+      worker_(make_worker(mesh_, spec_.posts_ahead)) {
   std::set<std::pair<bool, std::optional<at::ScalarType>>, std::greater<>> kinds;
   for (Unit& unit : units) {
     for (const Parameter* parameter : unit.parameters)
@@ -272,20 +288,28 @@ void ShardedModel::reduce_ready_buckets(bool everything) {
     }
     state.reduced = true;
     state.bucket->start_reduce(submit_, phase_ != Phase::kBackward);
-    if (sharded_.gradients) limit_unreduced_gradients(*state.bucket);
+    if (sharded_.gradients) limit_unreduced_gradients(state);
   }
 }
 
 // A whole gradient is held until it has been reduced, so backward must not run far ahead of the
 // link.
-void ShardedModel::limit_unreduced_gradients(Bucket& newest) {
+void ShardedModel::limit_unreduced_gradients(const BucketState& newest) {
   reducing_.push_back(&newest);
-  const auto held = [&] {
-    return std::transform_reduce(reducing_.begin(), reducing_.end(), int64_t{0}, std::plus<>(),
-                                 [](const Bucket* bucket) { return bucket->gradient_bytes(); });
+  const auto is_too_much = [&] {
+    int64_t bytes = 0;
+    size_t units = 0;
+    for (size_t i = 0; i < reducing_.size(); ++i) {
+      bytes += reducing_[i]->bucket->gradient_bytes();
+      // The next micro-batch gives a unit a second gradient, so only a run of its buckets is one.
+      const bool goes_on = i > 0 && reducing_[i] > reducing_[i - 1] &&
+                           reducing_[i]->units.front() == reducing_[i - 1]->units.back();
+      units += goes_on ? 0 : 1;
+    }
+    return units > kUnreducedUnits && bytes > spec_.prefetch_bytes;
   };
-  while (reducing_.size() > 2 && held() > spec_.prefetch_bytes) {
-    reducing_.front()->await_reduce();
+  while (is_too_much()) {
+    reducing_.front()->bucket->await_reduce();
     reducing_.pop_front();
   }
 }

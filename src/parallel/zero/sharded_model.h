@@ -149,7 +149,7 @@ class ShardedModel final : private BackwardObserver {
   void enter(const std::shared_ptr<UnitCall>& call);
   Tensors leave(const std::shared_ptr<UnitCall>& call, Tensors outputs);
   void reduce_ready_buckets(bool everything);
-  void limit_unreduced_gradients(Bucket& newest);
+  void limit_unreduced_gradients(const BucketState& newest);
   void all_reduce_tp_replicated() const;
 
   ZeroSpec spec_;
@@ -164,7 +164,7 @@ class ShardedModel final : private BackwardObserver {
 
   Phase phase_ = Phase::kForward;
   Prefetcher::Horizon horizon_ = Prefetcher::Horizon::kPass;
-  std::deque<Bucket*> reducing_;  // whose whole gradients are still held, oldest first
+  std::deque<const BucketState*> reducing_;  // whose whole gradients are still held, oldest first
   int64_t peak_gathered_ = 0;
 
   BackwardObserver* observer_ = this;

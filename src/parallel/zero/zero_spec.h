@@ -43,6 +43,7 @@ struct ZeroSpec {
   int64_t prefetch_bytes = 16'000'000;
   OrderCheck order_check = OrderCheck::kEveryCollective;
   Cadence cadence = Cadence::kPerMicroBatch;
+  bool posts_ahead = false;  // a transfer is posted before the last one has ended
 };
 
 }  // namespace farspan
