@@ -8,13 +8,10 @@
 #include <utility>
 
 #include "base/error.h"
-#include "comm/collectives.h"
+#include "parallel/zero/shard_transfers.h"
 
 namespace farspan {
 namespace {
-
-// A collective copies its tensors into a send buffer, so a huge one goes in rounds of this size.
-constexpr int64_t kRoundValues = int64_t{1} << 22;
 
 int64_t round_up(int64_t value, int64_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
@@ -29,49 +26,6 @@ void set_storage_bytes(const at::Tensor& tensor, size_t bytes) {
   c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
   storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
   storage.set_nbytes(bytes);
-}
-
-// Calls `transfer` on successive cuts of flat tensors; `cut` gives a tensor's part in that round.
-template <typename Transfer>
-void in_rounds(int64_t longest, int64_t length, const Transfer& transfer) {
-  for (int64_t start = 0; start == 0 || start < longest; start += length) {
-    transfer([=](const at::Tensor& values) { return values.slice(0, start, start + length); });
-  }
-}
-
-// A whole flat tensor, and this rank's shard of it.
-struct ShardedBuffer {
-  at::Tensor whole;
-  at::Tensor shard;
-  CodecSpec codec;
-};
-
-void transfer_shards(int shards, const std::vector<ShardedBuffer>& buffers,
-                     const std::function<void(const std::vector<CollectiveArg>&)>& collective) {
-  int64_t longest = 0;
-  for (const ShardedBuffer& buffer : buffers) longest = std::max(longest, buffer.shard.numel());
-  in_rounds(longest, round_up(kRoundValues / shards + 1, kBlockValues), [&](const auto& cut) {
-    std::vector<CollectiveArg> args;
-    for (const ShardedBuffer& buffer : buffers) {
-      CollectiveArg& arg = args.emplace_back(CollectiveArg{{}, cut(buffer.shard), buffer.codec});
-      const int64_t count = buffer.shard.numel();
-      for (int rank = 0; rank < shards; ++rank) {
-        arg.parts.push_back(cut(buffer.whole.narrow(0, rank * count, count)));
-      }
-    }
-    collective(args);
-  });
-}
-
-void all_reduce_replicas(const Group& copies, const std::vector<ShardedBuffer>& buffers) {
-  int64_t longest = 0;
-  for (const ShardedBuffer& buffer : buffers) longest = std::max(longest, buffer.shard.numel());
-  in_rounds(longest, kRoundValues, [&](const auto& cut) {
-    std::vector<AllReduceArg> args;
-    args.reserve(buffers.size());
-    for (const ShardedBuffer& buffer : buffers) args.push_back({cut(buffer.shard), buffer.codec});
-    all_reduce(copies, args);
-  });
 }
 
 }  // namespace
@@ -181,7 +135,7 @@ std::vector<Slice> Bucket::slices() const {
 
 void Bucket::start_gather(const Submit& submit) {
   if (residency_ == Residency::kGathering || residency_ == Residency::kUnsharded) return;
-  std::vector<ShardedBuffer> buffers;
+  ShardedBuffers buffers;
   for (const Kind kind : {kMatrices, kVectors}) {
     const Segment& segment = segments_[kind];
     if (residency_ == Residency::kSharded) {
@@ -201,8 +155,7 @@ void Bucket::start_gather(const Submit& submit) {
       if (buffer.codec.wire == Wire::kExact)
         buffer.shard = buffer.shard.to(buffer.whole.scalar_type());
     }
-    transfer_shards(shards.size(), buffers,
-                    [&](const std::vector<CollectiveArg>& args) { all_gather(shards, args); });
+    all_gather_shards(shards, buffers);
   });
 }
 
@@ -274,7 +227,7 @@ void Bucket::start_reduce(const Submit& submit, bool last) {
     finite_probes_[static_cast<int64_t>(i)].add_(local.sum());
   }
 
-  std::vector<ShardedBuffer> buffers;
+  ShardedBuffers buffers;
   for (const Kind kind : {kMatrices, kVectors}) {
     Segment& segment = segments_[kind];
     if (!segment.gradient.defined()) segment.gradient = zeros(segment.count);
@@ -290,12 +243,8 @@ void Bucket::start_reduce(const Submit& submit, bool last) {
   reduce_ = submit("reduce " + name_, [buffers, mode, last, earlier = reduce_,
                                        shards = shard_group_, copies = replicate_group_] {
     earlier.wait_in_task();  // it adds to the same sums
-    if (shards.size() > 1) {
-      transfer_shards(shards.size(), buffers, [&](const std::vector<CollectiveArg>& args) {
-        reduce_scatter(shards, args, mode);
-      });
-    }
-    if (last) all_reduce_replicas(copies, buffers);
+    if (shards.size() > 1) reduce_scatter_shards(shards, buffers, mode);
+    if (last) all_reduce_shards(copies, buffers);
   });
 }
 
