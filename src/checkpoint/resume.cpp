@@ -60,11 +60,12 @@ FoundManifest find_manifest(const Output& output, const Group& world, const fs::
 
 void read_state(Checkpoint& checkpoint, const std::vector<StatePart>& state, Activity& activity) {
   for (const auto& [piece, role, values] : state) {
-    // A run that changes from SGD to AdamW starts its moments at zero.
-    if (role != StateRole::kWeight && !checkpoint.has(piece.name, role)) {
-      values.zero_();
-    } else {
+    if (role == StateRole::kWeight || checkpoint.has(piece.name, role)) {
       checkpoint.read(piece.name, role, piece.region, values);
+    } else if (role == StateRole::kWeightCopy) {
+      checkpoint.read(piece.name, StateRole::kWeight, piece.region, values);
+    } else {
+      values.zero_();  // a run that changes from SGD to AdamW starts its moments at zero
     }
     activity.tick();
   }

@@ -179,6 +179,10 @@ int Group::ranks_on_own_host() const {
   return static_cast<int>(std::ranges::count(members(), members()[rank()].host, &Member::host));
 }
 
+const RankContext& Group::context() const {
+  return state_->context;
+}
+
 Group Group::with_context(RankContext context) const {
   return {state_->backend, state_->members, std::move(context)};
 }

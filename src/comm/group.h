@@ -51,6 +51,7 @@ class Group {
   int size() const;
   const std::vector<Member>& members() const;
   int ranks_on_own_host() const;
+  const RankContext& context() const;
 
   // The same ranks and backend, with transfers reported to another context.
   Group with_context(RankContext context) const;

@@ -132,6 +132,7 @@ void ModelSource::read(const std::string& name, const Region& region, uint64_t s
 void ModelSource::fill(const std::vector<Slice>& slices, uint64_t seed, Activity& activity) const {
   for (const Slice& slice : slices) {
     read(slice.piece.name, slice.piece.region, seed, slice.master);
+    if (slice.copy.defined()) slice.copy.copy_(slice.master);
     activity.tick();
   }
 }

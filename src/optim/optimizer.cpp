@@ -48,6 +48,8 @@ std::vector<StatePart> Optimizer::state() const {
   for (size_t i = 0; i < slices.size(); ++i) {
     if (!slices[i].gradient.defined()) continue;
     parts.push_back({slices[i].piece, StateRole::kWeight, slices[i].master});
+    if (slices[i].copy.defined())
+      parts.push_back({slices[i].piece, StateRole::kWeightCopy, slices[i].copy});
     if (!exp_avg_[i].defined()) continue;
     parts.push_back({slices[i].piece, StateRole::kFirstMoment, exp_avg_[i]});
     parts.push_back({slices[i].piece, StateRole::kSecondMoment, exp_avg_sq_[i]});

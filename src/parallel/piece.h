@@ -64,7 +64,8 @@ struct Interval {
 };
 Interval even_part(int64_t total, int64_t parts, int64_t index);
 
-// What a piece's values are: the weight, or Adam's exp_avg or exp_avg_sq for it.
-enum class StateRole : uint8_t { kWeight, kFirstMoment, kSecondMoment };
+// What a piece's values are: the weight, Adam's exp_avg or exp_avg_sq for it, or the copy of it
+// that follows its quantized changes; see Note [Weight changes].
+enum class StateRole : uint8_t { kWeight, kFirstMoment, kSecondMoment, kWeightCopy };
 
 }  // namespace farspan

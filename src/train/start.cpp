@@ -84,7 +84,9 @@ class Starter final : public ResumingRun {
   // An edge with a mirror stores the state of the whole model.
   double bytes_with_mirror() const {
     if (site_.mirror() == nullptr || !job_.data) return 0;
-    const int copies = job_.update.optimizer.kind == OptimizerSpec::Kind::kAdamW ? 3 : 1;
+    const int moments = job_.update.optimizer.kind == OptimizerSpec::Kind::kAdamW ? 2 : 0;
+    const bool sends_changes = job_.parallel.wire(TensorKind::kWeights) == Wire::kInt4;
+    const int copies = 1 + moments + (sends_changes ? 1 : 0);
     return static_cast<double>(job_.model.trained_parameters()) * copies * sizeof(float);
   }
 
@@ -123,7 +125,7 @@ class Starter final : public ResumingRun {
       last_metrics_ =
           metrics == manifest.settings.end() ? std::nullopt : std::optional(metrics->second);
       had_optimizer_state_ = std::ranges::any_of(manifest.pieces, [](const StoredPiece& piece) {
-        return piece.role != StateRole::kWeight;
+        return piece.role == StateRole::kFirstMoment;
       });
     };
     return resume(output_, trainer_.model().mesh(), trainer_.optimizer().state(),

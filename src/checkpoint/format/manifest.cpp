@@ -17,7 +17,7 @@ namespace farspan {
 namespace {
 
 constexpr std::string_view kFormat = "farspan-checkpoint";
-constexpr std::array<std::string_view, 3> kRoleNames = {"weight", "moment1", "moment2"};
+constexpr std::array<std::string_view, 4> kRoleNames = {"weight", "moment1", "moment2", "copy"};
 
 // Note [First line]: in every version, the first line holds a checksum of all the bytes after it.
 // Any release can therefore tell a damaged manifest from one of a version that it does not know.

@@ -18,7 +18,7 @@ constexpr int kCheckpointVersion = 1;
 // that it needs without reading the rest.
 constexpr int64_t kChecksumValues = int64_t{1} << 20;
 
-std::string_view role_name(StateRole role);  // "weight", "moment1", "moment2"
+std::string_view role_name(StateRole role);  // "weight", "moment1", "moment2", "copy"
 
 // A file in the checkpoint's folder. Its head is the header of a safetensors file, or all of an
 // asset.

@@ -29,6 +29,11 @@ void choose_wires(Options& options, const Layout& layout, std::vector<std::strin
          "a second replica");
   choose(options.weight_wire, "--weight-wire", TensorKind::kWeights, layout.shards() > 1,
          "--zero 1, 2 or 3 on several replicas");
+  if (options.weight_wire == "int4" && layout.zero == 3) {
+    throw InputError(
+        "--weight-wire int4 sends changes to a whole copy of the weights, which --zero 3 does not "
+        "keep; choose --zero 1 or 2, or --weight-wire int8");
+  }
   choose(options.activation_wire, "--activation-wire", TensorKind::kActivations,
          layout.tp > 1 || layout.pp > 1 || !options.cloud.empty(), "--tp, --pp or --cloud");
 }

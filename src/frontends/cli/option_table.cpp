@@ -30,7 +30,7 @@ constexpr const char* kSites = "Edge and cloud";
 constexpr const char* kMachine = "Machine";
 constexpr const char* kSafety = "Checkpoints and failures";
 
-constexpr const char* kWires = "exact|bf16|fp8|int8";
+constexpr const char* kWires = "exact|bf16|fp8|int8|int4";
 constexpr double kMostRanks = 1 << 20;
 constexpr double kMostSamples = 1 << 24;
 
@@ -101,8 +101,8 @@ constexpr auto kTable = std::to_array<Option>({
   {"keep-inputs", &O::keep_inputs, "", kLayout, kJob, kTrain | kCloud, "With --tp, keep all-gathered inputs for backward: more memory, less traffic"},
 
   {"wire", &O::wire, "exact|8bit", kLink, kJob, kTrain | kEval | kCloud | kPlan, "The precision of transfers; 8bit quantizes gradients to fp8, and weights and activations to int8"},
-  {"grad-wire", &O::grad_wire, "exact|bf16|fp8|int8|int4", kLink, kJob, kTrain | kCloud | kPlan, "Overrides --wire for gradients"},
-  {"weight-wire", &O::weight_wire, kWires, kLink, kJob, kTrain | kEval | kCloud, "Overrides --wire for all-gathered weights"},
+  {"grad-wire", &O::grad_wire, kWires, kLink, kJob, kTrain | kCloud | kPlan, "Overrides --wire for gradients"},
+  {"weight-wire", &O::weight_wire, kWires, kLink, kJob, kTrain | kEval | kCloud, "Overrides --wire for all-gathered weights; int4 sends only their changes, and needs --zero 1 or 2"},
   {"activation-wire", &O::activation_wire, kWires, kLink, kJob, kTrain | kEval | kCloud, "Overrides --wire for activations and their gradients"},
   {"bucket-mb", &O::bucket_mb, "X", kLink, kJob, kTrain | kEval | kCloud, "The size of a gradient bucket, in MB of fp32", 1e-6, 1e6},
   {"prefetch-mb", &O::prefetch_mb, "X", kLink, kJob, kTrain | kEval | kCloud, "With --zero 3, how many MB of weights are all-gathered ahead of use; 0 turns prefetching off", 0, 1e6},

@@ -15,8 +15,8 @@ namespace {
 
 constexpr double kUsualInitializerRange = 0.02;
 constexpr double kMostAssetBytes = 1e9;  // of a checkpoint's manifest, config and tokenizer
-// A weight, two moments and a gradient, in the files of up to four disks that partly overlap.
-constexpr double kMostBytesPerValue = 4 * 4 * sizeof(float);
+// A weight, its copy, two moments and a gradient, in the files of up to four disks that partly overlap.
+constexpr double kMostBytesPerValue = 4 * 5 * sizeof(float);
 
 Handshake::Order order_of(const JobInputs& inputs) {
   Handshake::Order order = inputs.order;

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "parallel/zero/shard_transfers.h"
+#include "parallel/zero/weight_changes.h"
 
 namespace farspan {
 namespace {
@@ -80,27 +81,30 @@ void Bucket::allocate(Kind kind) {
   segment.count =
       round_up(segment.count, shard_group_.size() * (kind == kMatrices ? kBlockValues : 1));
   segment.shard = segment.count / shard_group_.size();
-  const auto shard_of = [&](const at::Tensor& whole) {
-    return whole.narrow(0, shard_group_.rank() * segment.shard, segment.shard);
-  };
 
   segment.weights = at::empty({segment.count}, at::dtype(spec_.dtype).device(device_));
   const bool separate =
       trainable_ ? sharded_.separates_masters(spec_.dtype, codec(kind, spec_.weights).wire)
                  : sharded_.weights;
   if (!separate) {
-    segment.master = shard_of(segment.weights).zero_();
+    segment.master = own_part(segment.weights).zero_();
   } else {
     segment.master = zeros(segment.shard, trainable_ ? at::kFloat : spec_.dtype);
   }
 
   if (!trainable_) return;
+  if (sends_changes()) own_part(segment.weights).zero_();
   if (!sharded_.gradients) {
     segment.gradient = zeros(segment.count);
-    segment.sum = shard_of(segment.gradient);
+    segment.sum = own_part(segment.gradient);
   } else {
     segment.sum = zeros(segment.shard);
   }
+}
+
+at::Tensor Bucket::own_part(const at::Tensor& whole) const {
+  const int64_t count = whole.numel() / shard_group_.size();
+  return whole.narrow(0, shard_group_.rank() * count, count);
 }
 
 CodecSpec Bucket::codec(Kind kind, const CodecSpec& chosen) const {
@@ -127,6 +131,8 @@ std::vector<Slice> Bucket::slices() const {
       };
       slices.push_back({piece, part(segment.master), part(segment.sum),
                         uses_[static_cast<int64_t>(slot.parameter->slot_)]});
+      if (slot.kind == kMatrices && sends_changes())
+        slices.back().copy = part(own_part(segment.weights));
       start += count;
     }
   }
@@ -149,6 +155,20 @@ void Bucket::start_gather(const Submit& submit) {
       if (!buffer.shard.is_alias_of(buffer.whole)) buffer.whole.copy_(buffer.shard);
     }
     return;
+  }
+  if (change_.defined()) {
+    gather_ = submit("gather " + name_, [matrices = buffers[kMatrices], vectors = buffers[kVectors],
+                                         change = std::exchange(change_, {}),
+                                         shards = shard_group_]() mutable {
+      vectors.shard = vectors.shard.to(vectors.whole.scalar_type());
+      all_gather_changes(shards, change, matrices.codec, matrices.whole, {vectors});
+    });
+    return;
+  }
+  // The ranks have no copy to change yet, so the owners send theirs exactly.
+  if (sends_changes()) {
+    ShardedBuffer& matrices = buffers[kMatrices];
+    matrices = {matrices.whole, own_part(matrices.whole), {Wire::kExact, matrices.codec.stats}};
   }
   gather_ = submit("gather " + name_, [buffers, shards = shard_group_]() mutable {
     for (ShardedBuffer& buffer : buffers) {
@@ -188,6 +208,10 @@ void Bucket::release() {
 
 void Bucket::on_masters_changed() {
   await_weights();
+  if (const Segment& matrices = segments_[kMatrices]; sends_changes() && matrices.count > 0) {
+    change_ = take_change(matrices.master, own_part(matrices.weights), spec_.weights);
+    if (residency_ != Residency::kUnsharded) change_.reset();
+  }
   if (!sharded_.weights) residency_ = Residency::kStale;
   release();
 }

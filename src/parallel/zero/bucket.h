@@ -20,6 +20,7 @@ struct Slice {
   at::Tensor master;    // flat; the fp32 master weights, or frozen weights in the compute dtype
   at::Tensor gradient;  // flat, summed over the job; undefined if the parameter is frozen
   at::Tensor uses;      // a scalar: positive if any rank gave the parameter a gradient this step
+  at::Tensor copy;      // flat, what all ranks compute with; defined under Note [Weight changes]
 
   // An empty tensor is in every shard, so that checkpoints know of it.
   bool is_here() const { return piece.region.count() > 0 || numel(piece.region.shape) == 0; }
@@ -112,6 +113,8 @@ class Bucket {
 
   at::Tensor zeros(int64_t count, at::ScalarType dtype = at::kFloat) const;
   void allocate(Kind kind);
+  at::Tensor own_part(const at::Tensor& whole) const;
+  bool sends_changes() const { return trainable_ && sharded_.sends_changes(spec_.weights.wire); }
   CodecSpec codec(Kind kind, const CodecSpec& chosen) const;
   at::Tensor view(const at::Tensor& whole, const Slot& slot) const;
 
@@ -129,6 +132,7 @@ class Bucket {
   std::map<std::pair<size_t, int>, at::Tensor> other_sums_;  // by slot and source
 
   Residency residency_ = Residency::kStale;
+  at::Tensor change_;  // of this rank's matrices, if it is all that the other ranks lack
   Work gather_;
   Work reduce_;
   bool reduced_for_step_ = false;  // the step's last reduction has been launched

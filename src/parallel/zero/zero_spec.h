@@ -16,6 +16,11 @@ struct ShardingPolicy {
     return shards == 1 ? ShardingPolicy{} : ShardingPolicy{zero >= 1, zero >= 2, zero >= 3};
   }
 
+  // See Note [Weight changes].
+  bool sends_changes(Wire weight_wire) const {
+    return optimizer && !weights && weight_wire == Wire::kInt4;
+  }
+
   // Whether fp32 master weights need memory of their own, or can be a view of the compute weights.
   bool separates_masters(at::ScalarType compute_dtype, Wire weight_wire) const {
     return weights || compute_dtype != at::kFloat || (optimizer && weight_wire != Wire::kExact);
