@@ -55,10 +55,8 @@ double local_norm(const std::vector<LocalGradient>& gradients, double p) {
 double local_norm(const ShardedModel& model, double p) {
   const Mesh& mesh = model.mesh();
   std::vector<LocalGradient> gradients;
-  for (const Slice& slice : model.slices()) {
-    gradients.push_back({slice.gradient, slice.piece.tp_replicas.first == mesh.tp.rank(),
-                         mesh.replicate.size(), mesh.replicate.rank()});
-  }
+  for (const Slice& slice : model.slices())
+    gradients.push_back({slice.counted, slice.piece.tp_replicas.first == mesh.tp.rank()});
   // A GPU may still be waiting for other ranks' collectives, which is no stall of this rank's.
   std::optional<Activity::Waiting> waiting;
   if (!mesh.context.device().is_cpu()) waiting.emplace(*mesh.context.activity());

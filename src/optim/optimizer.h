@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "parallel/zero/sharded_model.h"
@@ -17,14 +18,21 @@ struct OptimizerSpec {
   double epsilon = 1e-8;
 };
 
+struct OptimizerStep {
+  double learning_rate = 0;
+  double grad_scale = 1;  // multiplies each gradient, which is how it is clipped
+  int64_t update = 1;     // counts from 1
+};
+
 // AdamW or SGD on the fp32 master weights of this rank's shard.
 class Optimizer {
  public:
   Optimizer(ShardedModel& model, const OptimizerSpec& spec);
 
-  // Each gradient is multiplied by `grad_scale`, which is how it is clipped. `update` counts
-  // from 1. A parameter that no rank used is not touched.
-  void step(double learning_rate, double grad_scale, int64_t update);
+  // A parameter that no rank used is not touched.
+  void step(const OptimizerStep& step);
+  // Sets the slice's copy to what step() will make of its master, bit for bit.
+  void preview(const OptimizerStep& step, const Slice& slice) const;
 
   // The trainable master weights and their optimizer state.
   std::vector<StatePart> state() const;
@@ -36,6 +44,7 @@ class Optimizer {
   // By slice; undefined where there are none.
   Tensors exp_avg_;
   Tensors exp_avg_sq_;
+  std::map<const void*, size_t> slice_of_;  // by the master's address; pieces may share a name
 };
 
 }  // namespace farspan

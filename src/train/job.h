@@ -45,7 +45,7 @@ struct ParallelSpec {
   std::optional<int64_t> in_flight_bytes;  // by default, a quarter of the rank's share of memory
   bool recompute = false;
   bool keep_inputs = false;  // see TensorParallelSpec
-  bool overlap = true;       // likewise
+  bool overlap = true;
 
   Wire wire(TensorKind kind) const { return wires[static_cast<size_t>(kind)]; }
   bool is_pipelined() const { return placement.is_pipelined(); }

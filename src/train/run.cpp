@@ -88,9 +88,20 @@ class Run {
     } catch (const SaveError&) {
       throw;
     } catch (const std::exception& error) {
-      rescue.on_exception(dynamic_cast<const TransferError*>(&error) != nullptr ||
-                          dynamic_cast<const c10::DistError*>(&error) != nullptr);
+      const bool is_symptom = dynamic_cast<const TransferError*>(&error) != nullptr ||
+                              dynamic_cast<const c10::DistError*>(&error) != nullptr;
+      if (!is_symptom) try_to_finish_update();
+      rescue.on_exception(is_symptom);
       throw;
+    }
+  }
+
+  // The other ranks are alive, and are already sending what the update lacks.
+  void try_to_finish_update() {
+    try {
+      trainer_.finish_update();
+    } catch (const std::exception& error) {
+      console_.warn(fmt::format("step {} could not be finished: {}", progress_.step, error.what()));
     }
   }
 
@@ -217,11 +228,13 @@ class Run {
                    mark->supervised};
     progress_ = next;
     if (step == 1) outcome.metrics.initial_eval_loss = initial_loss_;
-    // While gradients are not finite, a save could only hide the checkpoints that help.
-    rescue.end_update(outcome.non_finite.empty()
-                          ? std::optional(Rescue::Step{next, outcome.metrics})
-                          : std::nullopt);
-    if (metrics_) metrics_->write(outcome.metrics);
+    trainer_.when_updated([this, &rescue, next, outcome] {
+      // While gradients are not finite, a save could only hide the checkpoints that help.
+      rescue.end_update(outcome.non_finite.empty()
+                            ? std::optional(Rescue::Step{next, outcome.metrics})
+                            : std::nullopt);
+      if (metrics_) metrics_->write(outcome.metrics);
+    });
     return outcome;
   }
 
@@ -241,9 +254,11 @@ class Run {
       due_by_step = due_by_step || (job_.run.save_every > 0 && step % job_.run.save_every == 0);
       const bool due_by_clock = saver.on_step(outcome.saves);
       if (is_last || outcome.stops) {
+        trainer_.finish_update();
         saver.save(progress_);
         if (!is_last) return {false, outcome.signal};
       } else if ((due_by_step || due_by_clock) && non_finite_steps_ == 0) {
+        trainer_.finish_update();
         saver.start(progress_, /*must_be_mirrored=*/std::exchange(due_by_step, false));
       }
 

@@ -69,6 +69,7 @@ Trainer::Trainer(const Job& job, const Mesh& mesh, const Site& site)
               .prefetch_bytes = job.parallel.prefetch_bytes,
               .order_check = OrderCheck::kOncePerStep,
               .cadence = job.parallel.is_pipelined() ? Cadence::kPerStep : Cadence::kPerMicroBatch,
+              .splits_all_reduce = !job.parallel.is_pipelined(),
               .posts_ahead = job.parallel.overlap},
              mesh),
       optimizer_(model_, job.update.optimizer),
@@ -140,6 +141,7 @@ Trainer::Totals Trainer::reduce_statistics(const StepInput& input, const Batch& 
   own.mirroring = input.saves.mirroring ? 1 : 0;
   own.saved_step = input.saves.saved_step;
   own.activation_bytes = pass.result.activation_bytes;
+  model_.start_gradient_gathers();
 
   Totals totals{.site = combine_over_ranks(model_, std::move(own), norm_type)};
   if (input.on_gradient) input.on_gradient(totals.site);
@@ -183,13 +185,30 @@ StepOutcome Trainer::assess(const StepInput& input, const Batch& batch, const Pa
 }
 
 void Trainer::update_weights(const StepInput& input, const StepMetrics& metrics) {
-  if (input.before_update) input.before_update();
-  mesh_.context.enter("update");
-  const Trace::Span span = mesh_.context.span(Trace::kCompute, "update");
-  if (!metrics.skipped)
-    optimizer_.step(input.learning_rate, clip_factor(metrics.grad_norm, job_.update.clip),
-                    input.update);
-  model_.clear_gradients();
+  const OptimizerStep step{input.learning_rate, clip_factor(metrics.grad_norm, job_.update.clip),
+                           input.update};
+  const auto preview = [this, step](const Slice& slice) {
+    const Trace::Span span = mesh_.context.span(Trace::kCompute, "preview");
+    optimizer_.preview(step, slice);
+  };
+  const auto apply = [this, step, skipped = metrics.skipped, before = input.before_update] {
+    if (before) before();
+    mesh_.context.enter("update");
+    const Trace::Span span = mesh_.context.span(Trace::kCompute, "update");
+    if (!skipped) optimizer_.step(step);
+    model_.clear_gradients();
+    if (after_update_) std::exchange(after_update_, nullptr)();
+  };
+  model_.deferred_update().start({preview, apply});
+  if (metrics.skipped || !job_.parallel.overlap) finish_update();
+}
+
+void Trainer::when_updated(std::function<void()> then) {
+  if (model_.deferred_update().is_pending()) {
+    after_update_ = std::move(then);
+  } else {
+    then();
+  }
 }
 
 std::vector<StatePart> Trainer::gradients() const {
@@ -219,6 +238,7 @@ bool Trainer::complete_step(const StepInput& input, const StepStatistics& job) {
 
 std::optional<double> Trainer::evaluate(const std::optional<Dataset>& data,
                                         const std::function<void(int64_t)>& before_pass) {
+  finish_update();
   const int64_t per_pass = job_.parallel.is_pipelined()
                                ? job_.batch.size
                                : job_.batch.micro_batch * job_.parallel.layout.replicas();

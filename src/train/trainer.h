@@ -66,7 +66,12 @@ class Trainer {
   // `job` and `site` must outlive this. The weights are zero until they are loaded or resumed.
   Trainer(const Job& job, const Mesh& mesh, const Site& site);
 
+  // The update may be left to the next pass; see Note [Previews]. Until it has been applied, the
+  // model and the optimizer hold the state from before this step.
   StepOutcome step(const StepInput& input);
+  // Calls `then` once the last step's update has been applied, which may be at once.
+  void when_updated(std::function<void()> then);
+  void finish_update() { model_.deferred_update().finish(); }
 
   // The gradient of each trained weight, and whether the step used it, as a checkpoint has them.
   std::vector<StatePart> gradients() const;
@@ -118,6 +123,7 @@ class Trainer {
   const Site& site_;
   Mesh mesh_;
   int64_t step_ = 0;  // the latest
+  std::function<void()> after_update_;
 
   std::array<CodecSpec, 3> codecs_;  // by TensorKind
   TensorParallelGroup tensor_parallel_;

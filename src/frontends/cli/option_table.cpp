@@ -106,7 +106,7 @@ constexpr auto kTable = std::to_array<Option>({
   {"activation-wire", &O::activation_wire, kWires, kLink, kJob, kTrain | kEval | kCloud, "Overrides --wire for activations and their gradients"},
   {"bucket-mb", &O::bucket_mb, "X", kLink, kJob, kTrain | kEval | kCloud, "The size of a gradient bucket, in MB of fp32", 1e-6, 1e6},
   {"prefetch-mb", &O::prefetch_mb, "X", kLink, kJob, kTrain | kEval | kCloud, "With --zero 3, how many MB of weights are all-gathered ahead of use; 0 turns prefetching off", 0, 1e6},
-  {"no-overlap", &O::no_overlap, "", kLink, kJob, kTrain | kEval | kCloud, "With --tp, do not overlap transfers with matmuls"},
+  {"no-overlap", &O::no_overlap, "", kLink, kJob, kTrain | kEval | kCloud, "Do not overlap --tp's transfers with matmuls, or the replicas' transfers with each other or with the next step"},
 
   {"cloud", &O::cloud, "HOST:PORT", kSites, kJob, kTrain | kEval, "Be the edge: keep the data and both ends of the model here, and run the middle layers on the cloud at this address"},
   {"listen", &O::listen, "HOST:PORT", kSites, kRank, kCloud, "Where to wait for the edge, such as 0.0.0.0:7070"},

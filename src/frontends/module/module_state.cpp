@@ -139,7 +139,8 @@ bool ShardedModuleState::is_sharded(size_t weight) const {
 
 void ShardedModuleState::move_into_bucket(size_t weight) {
   const at::Tensor& leaf = weights_[weight].leaf;
-  const auto& [piece, master, gradient, uses] = slices_[weight];
+  const Piece& piece = slices_[weight].piece;
+  const at::Tensor& master = slices_[weight].master;
   master.copy_(leaf.flatten().slice(0, piece.region.begin, piece.region.end));
   // A shard is flat, but keeps its number of dimensions, by which users choose weight decay.
   Shape shape = piece.region.shape;

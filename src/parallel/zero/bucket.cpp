@@ -29,6 +29,18 @@ void set_storage_bytes(const at::Tensor& tensor, size_t bytes) {
   storage.set_nbytes(bytes);
 }
 
+at::Tensor part_of(const Group& group, const at::Tensor& whole) {
+  const int64_t count = whole.numel() / group.size();
+  return whole.narrow(0, group.rank() * count, count);
+}
+
+// Such a piece can share a quantization block with one that differs between tensor-parallel ranks.
+bool has_fused_tp_replica(const Parameter& parameter) {
+  return parameter.pieces().size() > 1 &&
+         std::ranges::any_of(parameter.pieces(),
+                             [](const Piece& piece) { return piece.tp_replicas.count > 1; });
+}
+
 }  // namespace
 
 bool all_finite(const at::Tensor& values) {
@@ -44,7 +56,9 @@ Bucket::Bucket(std::string name, const std::vector<Parameter*>& parameters, Zero
       spec_(std::move(spec)),
       shard_group_(mesh.shard),
       replicate_group_(mesh.replicate),
-      trainable_(parameters.front()->trainable()) {
+      trainable_(parameters.front()->trainable()),
+      splits_(spec_.splits_all_reduce && trainable_ && shard_group_.size() == 1 &&
+              replicate_group_.size() > 1) {
   // Frozen weights have no optimizer state or gradient, so only ZeRO-3 shards anything of theirs.
   if (!trainable_ && spec_.zero < 3) shard_group_ = Group(mesh.context);
   sharded_ = ShardingPolicy::of(spec_.zero, shard_group_.size());
@@ -79,7 +93,7 @@ at::Tensor Bucket::zeros(int64_t count, at::ScalarType dtype) const {
 void Bucket::allocate(Kind kind) {
   Segment& segment = segments_[kind];
   segment.count =
-      round_up(segment.count, shard_group_.size() * (kind == kMatrices ? kBlockValues : 1));
+      round_up(segment.count, scatter_group().size() * (kind == kMatrices ? kBlockValues : 1));
   segment.shard = segment.count / shard_group_.size();
 
   segment.weights = at::empty({segment.count}, at::dtype(spec_.dtype).device(device_));
@@ -87,24 +101,19 @@ void Bucket::allocate(Kind kind) {
       trainable_ ? sharded_.separates_masters(spec_.dtype, codec(kind, spec_.weights).wire)
                  : sharded_.weights;
   if (!separate) {
-    segment.master = own_part(segment.weights).zero_();
+    segment.master = part_of(shard_group_, segment.weights).zero_();
   } else {
     segment.master = zeros(segment.shard, trainable_ ? at::kFloat : spec_.dtype);
   }
 
   if (!trainable_) return;
-  if (sends_changes()) own_part(segment.weights).zero_();
+  if (sends_changes()) part_of(shard_group_, segment.weights).zero_();
   if (!sharded_.gradients) {
     segment.gradient = zeros(segment.count);
-    segment.sum = own_part(segment.gradient);
+    segment.sum = part_of(shard_group_, segment.gradient);
   } else {
     segment.sum = zeros(segment.shard);
   }
-}
-
-at::Tensor Bucket::own_part(const at::Tensor& whole) const {
-  const int64_t count = whole.numel() / shard_group_.size();
-  return whole.narrow(0, shard_group_.rank() * count, count);
 }
 
 CodecSpec Bucket::codec(Kind kind, const CodecSpec& chosen) const {
@@ -115,7 +124,17 @@ at::Tensor Bucket::view(const at::Tensor& whole, const Slot& slot) const {
   return whole.narrow(0, slot.offset, slot.parameter->count()).view(slot.parameter->shape());
 }
 
-std::vector<Slice> Bucket::slices() const {
+// `first` is where `gradient` starts in the segment's shard.
+at::Tensor Bucket::counted_part(const Segment& segment, const at::Tensor& gradient,
+                                int64_t first) const {
+  if (!gradient.defined()) return {};
+  const Interval part = even_part(splits_ ? segment.count : gradient.numel(),
+                                  replicate_group_.size(), replicate_group_.rank());
+  const int64_t start = part.start - (splits_ ? first : 0);
+  return gradient.slice(0, std::max<int64_t>(0, start), std::max<int64_t>(0, start + part.length));
+}
+
+std::vector<Slice> Bucket::make_slices(bool all_copies) const {
   std::vector<Slice> slices;
   for (const Slot& slot : slots_) {
     const Segment& segment = segments_[slot.kind];
@@ -131,8 +150,10 @@ std::vector<Slice> Bucket::slices() const {
       };
       slices.push_back({piece, part(segment.master), part(segment.sum),
                         uses_[static_cast<int64_t>(slot.parameter->slot_)]});
-      if (slot.kind == kMatrices && sends_changes())
-        slices.back().copy = part(own_part(segment.weights));
+      Slice& slice = slices.back();
+      slice.counted = counted_part(segment, slice.gradient, first);
+      if (all_copies || (slot.kind == kMatrices && sends_changes()))
+        slice.copy = part(part_of(shard_group_, segment.compute_weights()));
       start += count;
     }
   }
@@ -140,7 +161,7 @@ std::vector<Slice> Bucket::slices() const {
 }
 
 void Bucket::start_gather(const Submit& submit) {
-  if (residency_ == Residency::kGathering || residency_ == Residency::kUnsharded) return;
+  if (residency_ != Residency::kSharded && residency_ != Residency::kStale) return;
   ShardedBuffers buffers;
   for (const Kind kind : {kMatrices, kVectors}) {
     const Segment& segment = segments_[kind];
@@ -157,18 +178,20 @@ void Bucket::start_gather(const Submit& submit) {
     return;
   }
   if (change_.defined()) {
-    gather_ = submit("gather " + name_, [matrices = buffers[kMatrices], vectors = buffers[kVectors],
-                                         change = std::exchange(change_, {}),
-                                         shards = shard_group_]() mutable {
-      vectors.shard = vectors.shard.to(vectors.whole.scalar_type());
-      all_gather_changes(shards, change, matrices.codec, matrices.whole, {vectors});
-    });
+    gather_ = submit(
+        "gather " + name_, [matrices = buffers[kMatrices], vectors = buffers[kVectors],
+                            change = std::exchange(change_, {}), shards = shard_group_]() mutable {
+          vectors.shard = vectors.shard.to(vectors.whole.scalar_type());
+          all_gather_changes(shards, change, matrices.codec, matrices.whole, {vectors});
+        });
     return;
   }
   // The ranks have no copy to change yet, so the owners send theirs exactly.
   if (sends_changes()) {
     ShardedBuffer& matrices = buffers[kMatrices];
-    matrices = {matrices.whole, own_part(matrices.whole), {Wire::kExact, matrices.codec.stats}};
+    matrices = {matrices.whole,
+                part_of(shard_group_, matrices.whole),
+                {Wire::kExact, matrices.codec.stats}};
   }
   gather_ = submit("gather " + name_, [buffers, shards = shard_group_]() mutable {
     for (ShardedBuffer& buffer : buffers) {
@@ -186,10 +209,11 @@ void Bucket::await_weights() {
 }
 
 at::Tensor Bucket::value_of(const Parameter& parameter) const {
-  if (residency_ != Residency::kUnsharded) throw Error("the weights of {} have not arrived", name_);
+  if (residency_ != Residency::kUnsharded && residency_ != Residency::kPreviewed)
+    throw Error("the weights of {} have not arrived", name_);
   const Slot& slot = slots_[parameter.slot_];
   // The view gets its own version counter, so autograd does not take a new all-gather for an edit.
-  return view(segments_[slot.kind].weights, slot).variable_data();
+  return view(segments_[slot.kind].compute_weights(), slot).variable_data();
 }
 
 bool Bucket::is_transient_view(const at::Tensor& tensor) const {
@@ -206,17 +230,45 @@ void Bucket::release() {
   residency_ = Residency::kSharded;
 }
 
+void Bucket::preview(const Preview& fill) {
+  if (std::exchange(residency_, Residency::kPreviewed) == Residency::kPreviewed) return;
+  for (Segment& segment : segments_) {
+    if (segment.master.is_alias_of(segment.weights))
+      segment.preview = segment.weights.new_empty({segment.count});
+  }
+  for (const Slice& slice : make_slices(/*all_copies=*/true)) fill(slice);
+}
+
+void Bucket::free_preview() {
+  for (Segment& segment : segments_) segment.preview.reset();
+}
+
 void Bucket::on_masters_changed() {
+  if (residency_ == Residency::kPreviewed) {
+    residency_ = Residency::kUnsharded;
+    return;
+  }
   await_weights();
   if (const Segment& matrices = segments_[kMatrices]; sends_changes() && matrices.count > 0) {
-    change_ = take_change(matrices.master, own_part(matrices.weights), spec_.weights);
+    change_ = take_change(matrices.master, part_of(shard_group_, matrices.weights), spec_.weights);
     if (residency_ != Residency::kUnsharded) change_.reset();
+    clear_padding();
   }
   if (!sharded_.weights) residency_ = Residency::kStale;
   release();
 }
 
+// int4 spreads its rounding over a block's padding, which no checkpoint holds.
+void Bucket::clear_padding() const {
+  for (const Slot& slot : slots_) {
+    if (slot.kind != kMatrices) continue;
+    const int64_t end = slot.offset + slot.parameter->count();
+    segments_[kMatrices].weights.slice(0, end, round_up(end, kBlockValues)).zero_();
+  }
+}
+
 at::Tensor Bucket::gradient_of(size_t slot) {
+  if (before_gradient) before_gradient();
   if (reduced_for_step_) {
     throw Error("{} got a gradient after the step's last backward had sent it", name_);
   }
@@ -255,21 +307,40 @@ void Bucket::start_reduce(const Submit& submit, bool last) {
   for (const Kind kind : {kMatrices, kVectors}) {
     Segment& segment = segments_[kind];
     if (!segment.gradient.defined()) segment.gradient = zeros(segment.count);
-    buffers.push_back({segment.gradient, segment.sum, codec(kind, spec_.gradients)});
+    buffers.push_back({segment.gradient,
+                       splits_ ? part_of(replicate_group_, segment.gradient) : segment.sum,
+                       codec(kind, spec_.gradients)});
     if (sharded_.gradients) segment.gradient.reset();
   }
   // Every shard's owner is told which parameters were used.
-  buffers.push_back({upload(local_uses_.repeat({shard_group_.size()}), device_), uses_, {}});
+  buffers.push_back({upload(local_uses_.repeat({scatter_group().size()}), device_), uses_, {}});
   local_uses_.zero_();
-  if (shard_group_.size() == 1) uses_.copy_(buffers.back().whole);
+  if (scatter_group().size() == 1) uses_.copy_(buffers.back().whole);
 
   const AccumulateMode mode = sharded_.gradients ? AccumulateMode::kAdd : AccumulateMode::kReplace;
-  reduce_ = submit("reduce " + name_, [buffers, mode, last, earlier = reduce_,
-                                       shards = shard_group_, copies = replicate_group_] {
-    earlier.wait_in_task();  // it adds to the same sums
-    if (shards.size() > 1) reduce_scatter_shards(shards, buffers, mode);
-    if (last) all_reduce_shards(copies, buffers);
-  });
+  reduce_ =
+      submit("reduce " + name_, [buffers, mode, all_reduces = last && !splits_, earlier = reduce_,
+                                 shards = scatter_group(), copies = replicate_group_] {
+        earlier.wait_in_task();  // it adds to the same sums
+        if (shards.size() > 1) reduce_scatter_shards(shards, buffers, mode);
+        if (all_reduces) all_reduce_shards(copies, buffers);
+      });
+}
+
+void Bucket::start_gradient_gather(const Submit& submit) {
+  if (!splits_) return;
+  ShardedBuffers buffers;
+  for (const Kind kind : {kMatrices, kVectors}) {
+    const at::Tensor& gradient = segments_[kind].gradient;
+    buffers.push_back(
+        {gradient, part_of(replicate_group_, gradient), codec(kind, spec_.gradients)});
+  }
+  // The tensor-parallel copies of a piece have been summed, and must stay equal.
+  if (std::ranges::any_of(slots_,
+                          [](const Slot& slot) { return has_fused_tp_replica(*slot.parameter); }))
+    buffers[kMatrices].codec.wire = Wire::kExact;
+  reduce_ = submit("gather the gradient of " + name_,
+                   [buffers, copies = replicate_group_] { all_gather_shards(copies, buffers); });
 }
 
 void Bucket::await_reduce() {
@@ -311,6 +382,7 @@ int64_t Bucket::transient_bytes() const {
   int64_t bytes = sharded_.weights && holds_weights() ? weight_bytes() : 0;
   for (const Segment& segment : segments_) {
     if (sharded_.gradients) bytes += bytes_of(segment.gradient);
+    bytes += bytes_of(segment.preview);
   }
   return bytes;
 }

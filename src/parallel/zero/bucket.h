@@ -20,6 +20,7 @@ struct Slice {
   at::Tensor master;    // flat; the fp32 master weights, or frozen weights in the compute dtype
   at::Tensor gradient;  // flat, summed over the job; undefined if the parameter is frozen
   at::Tensor uses;      // a scalar: positive if any rank gave the parameter a gradient this step
+  at::Tensor counted;   // the part of `gradient` that this replica counts in the norm
   at::Tensor copy;      // flat, what all ranks compute with; defined under Note [Weight changes]
 
   // An empty tensor is in every shard, so that checkpoints know of it.
@@ -34,10 +35,17 @@ bool all_finite(const at::Tensor& values);
 // FSDP's FlatParameter. The gradient is reduce-scattered over the shard group and then all-reduced
 // over the replicate group, so DDP, ZeRO 1 to 3 and HSDP differ only in those groups and in the
 // ShardingPolicy.
+//
+// Note [Split all-reduce]: an all-reduce that ends with backward leaves the link idle all through
+// forward. So where replicas shard nothing, a bucket may only reduce-scatter in backward. That
+// gives each its Slice::counted, which is enough for the norm, and the all-gather overlaps with the
+// next forward.
 class Bucket {
  public:
   // Hands a task to the communication worker.
   using Submit = std::function<Work(std::string operation, std::function<void()> task)>;
+  // Sets Slice::copy to what the coming update will make of the master, and changes nothing else.
+  using Preview = std::function<void(const Slice&)>;
 
   // The parameters have one dtype, and are all trainable or all frozen.
   Bucket(std::string name, const std::vector<Parameter*>& parameters, ZeroSpec spec,
@@ -46,7 +54,8 @@ class Bucket {
   Bucket& operator=(const Bucket&) = delete;
 
   bool trainable() const { return trainable_; }
-  std::vector<Slice> slices() const;  // one for each piece, perhaps of no values
+  // One for each piece, perhaps of no values.
+  std::vector<Slice> slices() const { return make_slices(/*all_copies=*/false); }
 
   // Starts the all-gather of the weights, unless they are current or already on their way.
   void start_gather(const Submit& submit);
@@ -57,13 +66,20 @@ class Bucket {
   // Frees the whole weights, under ZeRO-3.
   void release();
   void on_masters_changed();
+  // value_of() gives the preview from now on; see Note [Previews].
+  void preview(const Preview& fill);
+  void free_preview();
 
   // The fp32 sum to which backward adds a parameter's gradient.
   at::Tensor gradient_of(size_t slot);
+  std::function<void()> before_gradient;  // if set, gradient_of() calls it first
   void set_gradient_source(int source) { source_ = source; }
   // Starts to reduce what backward has added. Unsharded gradients accumulate locally until the
   // step's `last` backward.
   void start_reduce(const Submit& submit, bool last);
+  // Starts the second half of a split all-reduce, if this bucket has one.
+  void start_gradient_gather(const Submit& submit);
+  bool is_reducing() const { return !reduce_.done(); }
   void await_reduce();
   void clear_gradients();
   // A parameter to which this rank's own backward gave a NaN or an infinity in this step.
@@ -91,9 +107,12 @@ class Bucket {
     // Note [Gathered weights]: backward holds views of this buffer, so its storage is emptied
     // between uses and the tensor is never replaced.
     at::Tensor weights;
+    at::Tensor preview;   // stands in for `weights`, if they are the masters themselves
     at::Tensor master;    // the shard; a view of `weights` where both hold the same values
     at::Tensor gradient;  // whole; if sharded, it exists only from backward until it is reduced
     at::Tensor sum;       // the reduced shard; a view of `gradient` unless gradients are sharded
+
+    const at::Tensor& compute_weights() const { return preview.defined() ? preview : weights; }
   };
 
   struct Slot {
@@ -109,11 +128,15 @@ class Bucket {
     kStale,    // the optimizer has changed the masters since they were gathered
     kGathering,
     kUnsharded,
+    kPreviewed,  // they are ahead of the masters
   };
 
   at::Tensor zeros(int64_t count, at::ScalarType dtype = at::kFloat) const;
   void allocate(Kind kind);
-  at::Tensor own_part(const at::Tensor& whole) const;
+  void clear_padding() const;
+  std::vector<Slice> make_slices(bool all_copies) const;
+  at::Tensor counted_part(const Segment& segment, const at::Tensor& gradient, int64_t first) const;
+  const Group& scatter_group() const { return splits_ ? replicate_group_ : shard_group_; }
   bool sends_changes() const { return trainable_ && sharded_.sends_changes(spec_.weights.wire); }
   CodecSpec codec(Kind kind, const CodecSpec& chosen) const;
   at::Tensor view(const at::Tensor& whole, const Slot& slot) const;
@@ -125,6 +148,7 @@ class Bucket {
   Group shard_group_;
   Group replicate_group_;
   bool trainable_;
+  bool splits_;  // its all-reduce
   std::array<Segment, 2> segments_;
   std::vector<Slot> slots_;
 

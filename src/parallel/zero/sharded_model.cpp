@@ -75,7 +75,13 @@ void ShardedModel::make_buckets(bool trainable, std::optional<at::ScalarType> dt
     }
     std::string name = units_[state.units.back()].name;
     if (state.units.size() > 1) name += " to " + units_[state.units.front()].name;
-    state.bucket = std::make_unique<Bucket>(name, parameters, spec_, mesh_);
+    ZeroSpec spec = spec_;
+    // Backward takes twice as long as forward, so it should carry two thirds of the bytes.
+    if (buckets_.size() % 3 == 1) spec.splits_all_reduce = false;
+    state.bucket = std::make_unique<Bucket>(name, parameters, spec, mesh_);
+    // The loss adds to its weight's gradient in forward already.
+    state.bucket->before_gradient = [this] { deferred_update_.finish(); };
+    deferred_update_.add(*state.bucket);
     buckets_.push_back(std::move(state));
   }
 }
@@ -109,6 +115,7 @@ Work ShardedModel::submit(const std::string& operation, std::function<void()> ta
 void ShardedModel::acquire(int unit, bool backward) {
   UnitState& state = units_[unit];
   ++state.readers;
+  for (const size_t index : state.buckets) deferred_update_.prepare(*buckets_[index].bucket);
   if (gathers_by_unit()) {
     collective_log_.add((backward ? "backward of " : "forward of ") + state.name);
     const bool training = phase_ != Phase::kForward || c10::GradMode::is_enabled();
@@ -126,6 +133,10 @@ void ShardedModel::acquire(int unit, bool backward) {
 // The order is fixed, so it is the same on every rank whichever units that rank runs.
 void ShardedModel::gather_all() {
   for (size_t i = buckets_.size(); i-- > 0;) buckets_[i].bucket->start_gather(submit_);
+}
+
+void ShardedModel::start_gradient_gathers() {
+  for (size_t i = buckets_.size(); i-- > 0;) buckets_[i].bucket->start_gradient_gather(submit_);
 }
 
 void ShardedModel::release(int unit) {
@@ -336,6 +347,7 @@ void ShardedModel::set_gradient_source(int source) {
 }
 
 void ShardedModel::begin_backward(bool last) {
+  deferred_update_.finish();
   phase_ = last ? Phase::kLastBackward : Phase::kBackward;
   horizon_ = last ? Prefetcher::Horizon::kPass : Prefetcher::Horizon::kNextPass;
 }
@@ -348,7 +360,10 @@ void ShardedModel::end_backward() {
   phase_ = Phase::kForward;
   prefetcher_.end_pass();
   for (UnitState& unit : units_) unit.visited = false;
-  for (BucketState& state : buckets_) state.reduced = false;
+  for (BucketState& state : buckets_) {
+    state.reduced = false;
+    state.bucket->free_preview();
+  }
   if (!last) return;
 
   wait_and_reshard();

@@ -10,6 +10,7 @@
 #include "ops/autograd.h"
 #include "parallel/zero/bucket.h"
 #include "parallel/zero/collective_log.h"
+#include "parallel/zero/deferred_update.h"
 #include "parallel/zero/prefetcher.h"
 
 namespace farspan {
@@ -51,7 +52,8 @@ class BackwardObserver {
 // over the replicas, not means.
 //
 // A step is any number of run() and backward(), with `last` set on the final backward. The
-// optimizer then updates slices(), and calls on_masters_changed() and clear_gradients().
+// optimizer then updates slices(), and calls on_masters_changed() and clear_gradients(). With a
+// split all-reduce, it does that through start_gradient_gathers() and deferred_update().
 class ShardedModel final : private BackwardObserver {
  public:
   // The parameters must outlive this. Their values are zero until the slices' masters are filled.
@@ -92,6 +94,11 @@ class ShardedModel final : private BackwardObserver {
 
   // Waits for every collective and frees the gathered weights, as the last backward does.
   void wait_and_reshard();
+
+  // Call this once the norm has been taken from the slices; see Note [Split all-reduce].
+  void start_gradient_gathers();
+  // The next forward finishes an update that is started here.
+  DeferredUpdate& deferred_update() { return deferred_update_; }
 
   const std::vector<Slice>& slices() const { return slices_; }
   // Also has an empty slice for each piece that has no values on this rank.
@@ -160,6 +167,7 @@ class ShardedModel final : private BackwardObserver {
   std::vector<Slice> slices_;
   Prefetcher prefetcher_{{}, 0};
   CollectiveLog collective_log_;
+  DeferredUpdate deferred_update_;
   at::Tensor anchor_;  // gives enter() an input that requires a gradient
 
   Phase phase_ = Phase::kForward;

@@ -48,7 +48,8 @@ struct ZeroSpec {
   int64_t prefetch_bytes = 16'000'000;
   OrderCheck order_check = OrderCheck::kEveryCollective;
   Cadence cadence = Cadence::kPerMicroBatch;
-  bool posts_ahead = false;  // a transfer is posted before the last one has ended
+  bool splits_all_reduce = false;  // see Note [Split all-reduce]
+  bool posts_ahead = false;        // a transfer is posted before the last one has ended
 };
 
 }  // namespace farspan
