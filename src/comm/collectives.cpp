@@ -104,11 +104,11 @@ void all_reduce_pair(const Group& pair, const std::vector<AllReduceArg>& args) {
   for (const auto& [values, codec] : args) {
     if (codec.wire == Wire::kExact) {
       outgoing.push_back({values, codec, {other}});
-      incoming.push_back({values, codec.wire, at::kFloat, other, true});
+      incoming.push_back({values, codec.encoding(), at::kFloat, other, true});
     } else {
       outgoing.push_back({values, codec, {0, 1}});
       for (const int rank : {0, 1})
-        incoming.push_back({values, codec.wire, at::kFloat, rank, rank == 1});
+        incoming.push_back({values, codec.encoding(), at::kFloat, rank, rank == 1});
     }
   }
   pair.exchange(outgoing, incoming);
@@ -156,7 +156,7 @@ void all_gather(const Group& group, std::vector<CollectiveArg> args) {
       const bool is_local = routes.same_host(me, peer);
       if (is_local || routes.relay(routes.local_ranks(peer), me) == peer) out.to.push_back(peer);
       if (is_local || routes.relay(routes.local_ranks(me), peer) == me) {
-        incoming.push_back({arg.parts.at(peer), codec.wire, arg.mine.scalar_type(), peer});
+        incoming.push_back({arg.parts.at(peer), codec.encoding(), arg.mine.scalar_type(), peer});
       }
     }
   }
@@ -185,8 +185,8 @@ void reduce_scatter(const Group& group, std::vector<CollectiveArg> args, Accumul
     for (const auto& [host, ranks] : routes.hosts()) {
       const int relay = routes.relay(ranks, me);
       if (relay == me && !arg.parts[me].defined()) continue;
-      const Wire wire = relay == me ? Wire::kExact : arg.codec.wire;
-      incoming.push_back({arg.mine, wire, dtype, relay, std::exchange(add, true)});
+      const Encoding encoding = relay == me ? Encoding() : arg.codec.encoding();
+      incoming.push_back({arg.mine, encoding, dtype, relay, std::exchange(add, true)});
     }
   }
   group.exchange(outgoing, incoming);

@@ -16,9 +16,16 @@ namespace {
 // Each tensor starts at a multiple of this in a message, so that it can be viewed as any dtype.
 constexpr int64_t kMessageAlignment = 8;
 
-int64_t slot_bytes(Wire wire, at::ScalarType dtype, int64_t count) {
-  const int64_t bytes = payload_bytes(wire, dtype, count);
-  return (bytes + kMessageAlignment - 1) / kMessageAlignment * kMessageAlignment;
+int64_t slot_bytes(int64_t payload) {
+  return (payload + kMessageAlignment - 1) / kMessageAlignment * kMessageAlignment;
+}
+
+int64_t payload_of(const Outgoing& out) {
+  return payload_bytes(out.codec.encoding(), out.values.scalar_type(), out.values.sizes());
+}
+
+int64_t payload_of(const Incoming& in) {
+  return payload_bytes(in.encoding, in.sent_as, in.values.sizes());
 }
 
 // One buffer with a run of bytes for each rank: the others in rank order, as all-to-all wants
@@ -37,9 +44,8 @@ class Messages {
   }
 
   // The next tensor's bytes. The padding after them is cleared, so that no stray memory is sent.
-  at::Tensor take(int rank, Wire wire, at::ScalarType dtype, int64_t count, bool writing) {
-    const int64_t payload = payload_bytes(wire, dtype, count);
-    const int64_t slot = slot_bytes(wire, dtype, count);
+  at::Tensor take(int rank, int64_t payload, bool writing) {
+    const int64_t slot = slot_bytes(payload);
     const int64_t start = std::exchange(next_[rank], next_[rank] + slot);
     if (writing && slot > payload) bytes_.narrow(0, start + payload, slot - payload).zero_();
     return bytes_.narrow(0, start, payload);
@@ -134,9 +140,7 @@ c10::Device device_of(const std::vector<Outgoing>& outgoing,
 void pack_all(const std::vector<Outgoing>& outgoing, Messages& sent) {
   for (const Outgoing& out : outgoing) {
     if (out.to.empty() || out.values.numel() == 0) continue;
-    const auto slot_for = [&](int peer) {
-      return sent.take(peer, out.codec.wire, out.values.scalar_type(), out.values.numel(), true);
-    };
+    const auto slot_for = [&](int peer) { return sent.take(peer, payload_of(out), true); };
     const at::Tensor first = slot_for(out.to.front());
     pack(out.values, out.codec, first);
     for (const int peer : std::span(out.to).subspan(1)) pack(first, {}, slot_for(peer));
@@ -221,26 +225,19 @@ void Group::exchange(const std::vector<Outgoing>& outgoing,
                      const std::vector<Incoming>& incoming) const {
   const c10::NoGradGuard no_grad;
   const int me = rank();
-  const auto bytes_out = [](const Outgoing& out) {
-    return slot_bytes(out.codec.wire, out.values.scalar_type(), out.values.numel());
-  };
-  const auto bytes_in = [](const Incoming& in) {
-    return slot_bytes(in.wire, in.sent_as, in.values.numel());
-  };
-
   std::vector<int64_t> sizes_out(size());
   std::vector<int64_t> sizes_in(size());
   for (const Outgoing& out : outgoing) {
+    const int64_t bytes = slot_bytes(payload_of(out));
     for (const int peer : out.to) {
-      sizes_out.at(peer) += bytes_out(out);
-      if (peer != me && out.codec.stats) out.codec.stats->sent_bytes += bytes_out(out);
+      sizes_out.at(peer) += bytes;
+      if (peer != me && out.codec.stats) out.codec.stats->sent_bytes += bytes;
       if (peer != me && out.codec.wire != Wire::kExact) {
-        state_->context.counters().saved_bytes +=
-            static_cast<int64_t>(out.values.nbytes()) - bytes_out(out);
+        state_->context.counters().saved_bytes += static_cast<int64_t>(out.values.nbytes()) - bytes;
       }
     }
   }
-  for (const Incoming& in : incoming) sizes_in.at(in.from) += bytes_in(in);
+  for (const Incoming& in : incoming) sizes_in.at(in.from) += slot_bytes(payload_of(in));
   if (sizes_out[me] != sizes_in[me]) {
     throw Error("a rank sends itself {} bytes and expects {}", sizes_out[me], sizes_in[me]);
   }
@@ -259,16 +256,15 @@ void Group::exchange(const std::vector<Outgoing>& outgoing,
   sent.rewind_own(me);
   for (const Incoming& in : incoming) {
     if (in.values.numel() == 0) continue;
-    unpack((in.from == me ? sent : received)
-               .take(in.from, in.wire, in.sent_as, in.values.numel(), false),
-           in);
+    unpack((in.from == me ? sent : received).take(in.from, payload_of(in), false), in);
   }
 }
 
-at::Tensor as_received(const at::Tensor& values, Wire wire) {
-  if (wire == Wire::kExact) return values;
+at::Tensor as_received(const at::Tensor& values, Encoding encoding) {
+  if (encoding.wire == Wire::kExact) return values;
   const at::Tensor result = at::empty(values.sizes(), values.options());
-  Group().exchange({{values, {wire}, {0}}}, {{result, wire}});
+  const CodecSpec codec{.wire = encoding.wire, .by_token = encoding.by_token};
+  Group().exchange({{values, codec, {0}}}, {{result, encoding}});
   return result;
 }
 

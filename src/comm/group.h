@@ -27,7 +27,7 @@ struct Outgoing {
 // A tensor on its way in, which replaces `values` or is added to them.
 struct Incoming {
   at::Tensor values;
-  Wire wire = Wire::kExact;
+  Encoding encoding;
   at::ScalarType sent_as = at::kFloat;  // the sender's dtype, which the exact wire keeps
   int from = 0;
   bool add = false;
@@ -89,7 +89,7 @@ enum class GroupUse : uint8_t { kDeviceCollectives, kHostTransfers };
 using GroupFactory = std::function<Group(const std::string& name,
                                          const std::vector<int>& world_ranks, GroupUse use)>;
 
-// `values` as a receiver on `wire` would see them.
-at::Tensor as_received(const at::Tensor& values, Wire wire);
+// `values` as a receiver would see them.
+at::Tensor as_received(const at::Tensor& values, Encoding encoding);
 
 }  // namespace farspan

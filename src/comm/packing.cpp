@@ -6,39 +6,51 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "comm/flat_codec.h"
 #include "comm/gpu_codec.h"
+#include "comm/token_codec.h"
 
 namespace farspan {
 namespace {
 
-constexpr int64_t kSampledOnGpu = 64 * kBlockValues;
-
-std::span<float> floats_of(const at::Tensor& values) {
-  return {values.data_ptr<float>(), static_cast<size_t>(values.numel())};
+// bf16 has no blocks that an outlier could spoil.
+bool separates_outliers(Encoding encoding) {
+  return encoding.by_token && encoding.wire != Wire::kExact && encoding.wire != Wire::kBf16;
 }
 
-std::byte* start_of(const at::Tensor& bytes) {
-  return static_cast<std::byte*>(bytes.data_ptr());
+int64_t tokens_of(at::IntArrayRef shape) {
+  return c10::multiply_integers(shape.slice(0, shape.size() - 1));
 }
 
-void decode_into(Wire wire, const at::Tensor& bytes, const at::Tensor& values, bool add) {
-  if (!bytes.is_cpu()) return gpu::decode(wire, bytes, values.view(-1), add);
-  (add ? decode_add : decode)(wire, start_of(bytes), floats_of(values));
+at::Tensor decoded(const at::Tensor& bytes, Encoding encoding, at::IntArrayRef shape) {
+  if (separates_outliers(encoding))
+    return decode_tokens(encoding.wire, bytes, tokens_of(shape), shape.back()).view(shape);
+  const at::Tensor values = bytes.new_empty(shape, at::kFloat);
+  decode_flat(encoding.wire, bytes, values, /*add=*/false);
+  return values;
 }
 
-// The squared error and signal of the first blocks. The result stays on the GPU, to avoid a sync.
-at::Tensor sample_error_on_gpu(Wire wire, const at::Tensor& values, const at::Tensor& bytes) {
-  const at::Tensor first = values.slice(0, 0, kSampledOnGpu);
-  const at::Tensor decoded = at::empty_like(first);
-  gpu::decode(wire, bytes.narrow(0, 0, encoded_bytes(wire, first.numel())), decoded, false);
-  return at::stack({decoded.sub_(first), first}).to(at::kDouble).square_().sum(1);
+// Each measured message counts alike, because gradients are far smaller than activations.
+void pack_tokens(const at::Tensor& values, const CodecSpec& codec, const at::Tensor& bytes) {
+  if (separates_outliers(codec.encoding())) {
+    encode_tokens(codec.wire, values, bytes);
+  } else {
+    encode_flat(codec.wire, values, bytes);
+  }
+  if (!codec.stats || !codec.stats->wants_sample()) return;
+  const at::Tensor error =
+      relative_token_error(values, decoded(bytes, codec.encoding(), values.sizes()));
+  codec.stats->add(at::stack({error, error.isfinite().to(at::kDouble)}));
 }
 
 }  // namespace
 
-int64_t payload_bytes(Wire wire, at::ScalarType dtype, int64_t count) {
-  return wire == Wire::kExact ? count * static_cast<int64_t>(c10::elementSize(dtype))
-                              : encoded_bytes(wire, count);
+int64_t payload_bytes(Encoding encoding, at::ScalarType dtype, at::IntArrayRef shape) {
+  if (separates_outliers(encoding))
+    return encoded_token_bytes(encoding.wire, tokens_of(shape), shape.back());
+  const int64_t count = c10::multiply_integers(shape);
+  return encoding.wire == Wire::kExact ? count * static_cast<int64_t>(c10::elementSize(dtype))
+                                       : encoded_bytes(encoding.wire, count);
 }
 
 void pack(const at::Tensor& values, const CodecSpec& codec, const at::Tensor& bytes) {
@@ -46,37 +58,32 @@ void pack(const at::Tensor& values, const CodecSpec& codec, const at::Tensor& by
   const at::Tensor staged = upload(values, bytes.device());
   if (codec.wire == Wire::kExact) {
     if (staged.is_cpu() && staged.is_contiguous()) {
-      std::memcpy(start_of(bytes), staged.const_data_ptr(), staged.nbytes());
+      std::memcpy(bytes.data_ptr(), staged.const_data_ptr(), staged.nbytes());
     } else {
       bytes.view(staged.scalar_type()).view(staged.sizes()).copy_(staged);
     }
     return;
   }
-  const at::Tensor fp32 = staged.to(at::kFloat).contiguous().view(-1);
-  if (fp32.is_cpu()) {
-    encode(codec.wire, floats_of(fp32), start_of(bytes));
-    if (codec.stats) codec.stats->add(sample_error(codec.wire, floats_of(fp32), start_of(bytes)));
+  const at::Tensor fp32 = staged.to(at::kFloat).contiguous();
+  if (codec.by_token) {
+    pack_tokens(fp32.view({tokens_of(fp32.sizes()), fp32.size(-1)}), codec, bytes);
   } else {
-    gpu::encode(codec.wire, fp32, bytes);
-    if (codec.stats) codec.stats->add(sample_error_on_gpu(codec.wire, fp32, bytes));
+    encode_flat(codec.wire, fp32, bytes, codec.stats.get());
   }
 }
 
 void unpack(const at::Tensor& bytes, const Incoming& in) {
   record_stream(in.values);
-  const bool decodes = in.wire != Wire::kExact || (in.sent_as == at::kFloat && bytes.is_cpu());
-  if (decodes && in.values.scalar_type() == at::kFloat && in.values.is_contiguous() &&
+  const Wire wire = in.encoding.wire;
+  const bool is_flat = wire == Wire::kExact ? in.sent_as == at::kFloat && bytes.is_cpu()
+                                            : !separates_outliers(in.encoding);
+  if (is_flat && in.values.scalar_type() == at::kFloat && in.values.is_contiguous() &&
       in.values.device() == bytes.device()) {
-    decode_into(in.wire, bytes, in.values, in.add);
+    decode_flat(wire, bytes, in.values, in.add);
     return;
   }
-  at::Tensor received;
-  if (in.wire == Wire::kExact) {
-    received = bytes.view(in.sent_as).view(in.values.sizes());
-  } else {
-    received = bytes.new_empty(in.values.sizes(), at::kFloat);
-    decode_into(in.wire, bytes, received, false);
-  }
+  const at::Tensor received = wire == Wire::kExact ? bytes.view(in.sent_as).view(in.values.sizes())
+                                                   : decoded(bytes, in.encoding, in.values.sizes());
   if (in.add) {
     in.values.add_(received.to(in.values.device()));
   } else {
@@ -99,7 +106,7 @@ void check_gpu_codecs(c10::Device device) {
       const at::Tensor sums = values.to(where, false, /*copy=*/true);
       const at::Tensor bytes = sums.new_empty({encoded_bytes(wire, sums.numel())}, at::kByte);
       pack(sums, {wire}, bytes);
-      unpack(bytes, {.values = sums, .wire = wire, .add = true});
+      unpack(bytes, {.values = sums, .encoding = wire, .add = true});
       return at::cat({bytes, sums.view(at::kByte)}).cpu();
     };
     if (round_trip_on(device).equal(round_trip_on(c10::kCPU))) continue;

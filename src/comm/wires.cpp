@@ -29,6 +29,7 @@ void WireStats::add(const at::Tensor& sample) {
 
 SquaredError WireStats::take() {
   const std::scoped_lock lock(mutex_);
+  messages_ = 0;
   std::vector<at::Tensor> samples;
   for (const auto& [sample, ready] : std::exchange(unread_, {})) {
     ready.wait();

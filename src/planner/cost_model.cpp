@@ -1,7 +1,9 @@
 #include "planner/cost_model.h"
 
+#include <cmath>
 #include <set>
 
+#include "comm/packing.h"
 #include "parallel/pipeline/depth_tuner.h"
 #include "parallel/tensor/vocabulary.h"
 #include "planner/step_simulator.h"
@@ -128,7 +130,11 @@ class CostModel {
 
   bool is_block(int unit) const { return unit >= 1 && unit <= model_.num_layers; }
   double hidden_wire_bytes() const {
-    return on_wire(activation_wire_, tokens_ * model_.hidden_size, value_bytes());
+    const TensorParallelSpec tp{.overlap = parallel_.overlap && layout_.tp > 1};
+    const int64_t messages = layout_.tp * tp.rounds(std::llround(tokens_) / layout_.tp);
+    const int64_t tokens = std::llround(std::ceil(tokens_ / messages));
+    return messages * payload_bytes({activation_wire_, /*holds_tokens=*/true}, job_.model.dtype,
+                                    {tokens, model_.hidden_size});
   }
   bool keeps_inputs() const {
     return parallel_.keep_inputs || parallel_.recompute || job_.model.lora.rank > 0;

@@ -25,15 +25,20 @@ constexpr auto kSwitchWords = std::to_array<std::pair<std::string_view, bool Han
     {"evaluates_first", &Handshake::evaluates_first},
     {"pairs_saves", &Handshake::pairs_saves},
     {"mirrors", &Handshake::mirrors},
+    {"outliers", &Handshake::separates_outliers},
 });
+// The field `wire` then says int8, which is what a peer that ignores this word gets.
+constexpr std::string_view kInt4Word = "int4";
 
 std::string encode_handshake(const Handshake& handshake) {
   std::map<std::string, std::string> fields{{"config", handshake.config_hash},
                                             {"weights", handshake.weights_hash},
                                             {"stages", std::to_string(handshake.stages)},
                                             {"replicas", std::to_string(handshake.replicas)}};
+  std::vector<std::string> additions;
   if (const auto& order = handshake.order) {
-    fields["wire"] = wire_name(order->wire);
+    if (order->wire == Wire::kInt4) additions.emplace_back(kInt4Word);
+    fields["wire"] = wire_name(order->wire == Wire::kInt4 ? Wire::kInt8 : order->wire);
     fields["evaluates"] = order->evaluates ? "1" : "0";
     fields["traces"] = order->traces ? "1" : "0";
     fields["trains"] = order->trains ? "1" : "0";
@@ -41,7 +46,6 @@ std::string encode_handshake(const Handshake& handshake) {
   }
   std::string text;
   for (const auto& [name, value] : fields) text += fmt::format("{} {}\n", name, value);
-  std::vector<std::string> additions;
   for (const auto& [word, is_on] : kSwitchWords) {
     if (handshake.*is_on) additions.emplace_back(word);
   }
@@ -73,7 +77,9 @@ class HandshakeReader {
                         .weights_hash = take("weights"),
                         .stages = take_number("stages", 1, 1024),
                         .replicas = take_number("replicas", 1, 1 << 16)};
+    bool wants_int4 = false;
     for (const std::string& addition : split(last_word_, ',')) {
+      if (addition == kInt4Word) wants_int4 = true;
       for (const auto& [word, is_on] : kSwitchWords) {
         if (addition == word) handshake.*is_on = true;
       }
@@ -85,6 +91,7 @@ class HandshakeReader {
       handshake.order = {parse_wire(take("wire")), take_number("evaluates", 0, 1) == 1,
                          take_number("traces", 0, 1) == 1, take_number("trains", 0, 1) == 1,
                          fields_};
+      if (wants_int4) handshake.order->wire = Wire::kInt4;
     } else if (!fields_.empty()) {
       refuse_unknown_field(fields_.begin()->first);
     }

@@ -22,6 +22,9 @@ struct Handshake {
   // release cannot.
   bool pairs_saves = false;
   bool mirrors = false;  // from an edge: it wants the cloud's checkpoints
+  // Whether it knows the format of Note [Outliers], and int4 activations. The first release does
+  // not.
+  bool separates_outliers = false;
   int stages = 1;
   int replicas = 1;
 

@@ -28,6 +28,11 @@ struct Relay {
     return *ends.channels[route.replica * ends.tp + tp_rank];
   }
 
+  int64_t bytes_of(size_t tensor, int64_t tokens) const {
+    return payload_bytes(format.codec_of(tensor).encoding(), at::kFloat,
+                         {tokens, ends.tensors[tensor].features});
+  }
+
   void send(std::span<PendingReceive> from_ranks) const {
     std::vector<Tensors> shards(ends.tensors.size());
     for (PendingReceive& pending : from_ranks) {
@@ -40,8 +45,7 @@ struct Relay {
     for (size_t i = 0; i < shards.size(); ++i) {
       const CodecSpec codec = format.codec_of(i);
       const at::Tensor whole = at::cat(shards[i]).to(at::kFloat);
-      const at::Tensor bytes =
-          whole.new_empty({encoded_bytes(codec.wire, whole.numel())}, at::kByte);
+      const at::Tensor bytes = whole.new_empty({bytes_of(i, whole.size(0))}, at::kByte);
       pack(whole, codec, bytes);
       if (codec.stats) codec.stats->sent_bytes += bytes.numel();
       peer.context().counters().saved_bytes += whole.nbytes() - bytes.nbytes();
@@ -53,8 +57,7 @@ struct Relay {
 
   void receive(const MicroBatchRoute& route) const {
     int64_t total = 0;
-    for (size_t i = 0; i < ends.tensors.size(); ++i)
-      total += encoded_bytes(format.codec_of(i).wire, route.tokens * ends.tensors[i].features);
+    for (size_t i = 0; i < ends.tensors.size(); ++i) total += bytes_of(i, route.tokens);
     std::optional<std::string> message = peer.try_receive(kind(), total);
 
     const c10::Device device = peer.context().device();
@@ -67,10 +70,10 @@ struct Relay {
       // It stays zero if nothing came; see Note [Lost peer].
       const at::Tensor whole =
           at::zeros({route.tokens, features}, at::dtype(at::kFloat).device(device));
-      const int64_t count = encoded_bytes(codec.wire, whole.numel());
+      const int64_t count = bytes_of(i, route.tokens);
       if (message) {
         const at::Tensor bytes = at::from_blob(message->data() + offset, {count}, at::kByte);
-        unpack(upload(offset % 8 == 0 ? bytes : bytes.clone(), device), {whole, codec.wire});
+        unpack(upload(offset % 8 == 0 ? bytes : bytes.clone(), device), {whole, codec.encoding()});
       }
       offset += count;
       for (int tp_rank = 0; tp_rank < ends.tp; ++tp_rank) {

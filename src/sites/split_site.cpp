@@ -21,17 +21,19 @@ constexpr size_t kMostTracedRanks = 4096;
 // What the edge and the cloud do alike.
 class SplitSite : public Site {
  public:
-  SplitSite(const Peer& peer, Wire wire, const link_v1::PlanLimits& limits, const PairTerms& terms)
+  SplitSite(const Peer& peer, Encoding encoding, const link_v1::PlanLimits& limits,
+            const PairTerms& terms)
       : Site(peer.context(), peer.ranks()),
         peer_(peer),
-        wire_(wire),
+        encoding_(encoding),
         limits_(limits),
         terms_(terms),
         mirror_(pairs_saves() ? std::make_unique<Mirror>(peer, terms.half_byte_limit) : nullptr) {}
 
   GatewayFactory gateways(const std::shared_ptr<WireStats>& stats) const override {
-    if (!context().device().is_cpu()) gpu::check_wire(wire_);
-    return std::bind_front(make_link_gateway, peer_, CodecSpec{wire_, stats});
+    if (!context().device().is_cpu()) gpu::check_wire(encoding_.wire);
+    return std::bind_front(make_link_gateway, peer_,
+                           CodecSpec{encoding_.wire, stats, encoding_.by_token});
   }
 
   SaveMode save_mode() const override { return terms_.mode; }
@@ -66,7 +68,7 @@ class SplitSite : public Site {
 
  protected:
   Peer peer_;
-  Wire wire_;
+  Encoding encoding_;
   link_v1::PlanLimits limits_;
 
  private:
@@ -154,7 +156,7 @@ class CloudSite final : public SplitSite {
 
 }  // namespace
 
-std::unique_ptr<Site> make_split_site(const Peer& peer, Wire wire,
+std::unique_ptr<Site> make_split_site(const Peer& peer, Encoding encoding,
                                       const link_v1::PlanLimits& limits, const PairTerms& terms) {
   if (limits.micro_batch * limits.seq_len > kMostMicroBatchTokens) {
     throw InputError(
@@ -163,8 +165,8 @@ std::unique_ptr<Site> make_split_site(const Peer& peer, Wire wire,
         limits.micro_batch, limits.seq_len, kMostMicroBatchTokens);
   }
   if (peer.own_role() == SiteRole::kEdge)
-    return std::make_unique<EdgeSite>(peer, wire, limits, terms);
-  return std::make_unique<CloudSite>(peer, wire, limits, terms);
+    return std::make_unique<EdgeSite>(peer, encoding, limits, terms);
+  return std::make_unique<CloudSite>(peer, encoding, limits, terms);
 }
 
 }  // namespace farspan

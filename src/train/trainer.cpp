@@ -20,7 +20,8 @@ namespace {
 std::array<CodecSpec, 3> make_codecs(const Job& job, c10::Device device) {
   std::array<CodecSpec, 3> codecs;
   for (size_t kind = 0; kind < codecs.size(); ++kind) {
-    codecs[kind] = {job.parallel.wires[kind], std::make_shared<WireStats>()};
+    codecs[kind] = {job.parallel.wires[kind], std::make_shared<WireStats>(),
+                    /*by_token=*/kind == static_cast<size_t>(TensorKind::kActivations)};
     if (!device.is_cpu()) gpu::check_wire(codecs[kind].wire);
   }
   return codecs;

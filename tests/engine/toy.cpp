@@ -92,6 +92,7 @@ double train_toy_rank(const ToyJob& job, const Rank& rank, std::vector<StatePart
   const Named first = first_toy_weights(job);
   for (const Slice& slice : model.slices()) {
     slice.master.copy_(cut_region(first.at(slice.piece.name), slice.piece.region));
+    if (slice.copy.defined()) slice.copy.copy_(slice.master);
   }
 
   const auto run = [&](int unit, const at::Tensor& input, const ToyLayer& layer) {
@@ -118,7 +119,7 @@ double train_toy_rank(const ToyJob& job, const Rank& rank, std::vector<StatePart
       if (!slice.has_gradient()) continue;
       gradients.push_back({slice.piece, StateRole::kWeight, slice.gradient.clone()});
     }
-    optimizer.step(kToyLearningRate, clip_factor(norm, job.clip), step);
+    optimizer.step({kToyLearningRate, clip_factor(norm, job.clip), step});
     model.clear_gradients();
   }
   if (job.after) job.after(rank, model, optimizer);

@@ -77,6 +77,7 @@ std::vector<StepOutcome> take_steps(const Recipe& recipe, const Job& job, Traine
     if (!outcome.metrics.skipped) ++update;
     if (recipe.evaluates) outcome.metrics.eval_loss = trainer.evaluate(job.data);
   }
+  trainer.finish_update();
   return outcomes;
 }
 

@@ -103,7 +103,7 @@ constexpr auto kTable = std::to_array<Option>({
   {"wire", &O::wire, "exact|8bit", kLink, kJob, kTrain | kEval | kCloud | kPlan, "The precision of transfers; 8bit quantizes gradients to fp8, and weights and activations to int8"},
   {"grad-wire", &O::grad_wire, kWires, kLink, kJob, kTrain | kCloud | kPlan, "Overrides --wire for gradients"},
   {"weight-wire", &O::weight_wire, kWires, kLink, kJob, kTrain | kEval | kCloud, "Overrides --wire for all-gathered weights; int4 sends only their changes, and needs --zero 1 or 2"},
-  {"activation-wire", &O::activation_wire, kWires, kLink, kJob, kTrain | kEval | kCloud, "Overrides --wire for activations and their gradients"},
+  {"activation-wire", &O::activation_wire, kWires, kLink, kJob, kTrain | kEval | kCloud, "Overrides --wire for activations and their gradients; int4 takes about 4.5 bits per value"},
   {"bucket-mb", &O::bucket_mb, "X", kLink, kJob, kTrain | kEval | kCloud, "The size of a gradient bucket, in MB of fp32", 1e-6, 1e6},
   {"prefetch-mb", &O::prefetch_mb, "X", kLink, kJob, kTrain | kEval | kCloud, "With --zero 3, how many MB of weights are all-gathered ahead of use; 0 turns prefetching off", 0, 1e6},
   {"no-overlap", &O::no_overlap, "", kLink, kJob, kTrain | kEval | kCloud, "Do not overlap --tp's transfers with matmuls, or the replicas' transfers with each other or with the next step"},

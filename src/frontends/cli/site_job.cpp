@@ -15,7 +15,8 @@ namespace {
 
 constexpr double kUsualInitializerRange = 0.02;
 constexpr double kMostAssetBytes = 1e9;  // of a checkpoint's manifest, config and tokenizer
-// A weight, its copy, two moments and a gradient, in the files of up to four disks that partly overlap.
+// A weight, its copy, two moments and a gradient, in the files of up to four disks that partly
+// overlap.
 constexpr double kMostBytesPerValue = 4 * 5 * sizeof(float);
 
 Handshake::Order order_of(const JobInputs& inputs) {
@@ -66,6 +67,20 @@ PairTerms terms_of(const Job& job, const Handshake& edge, const Handshake& cloud
   return terms;
 }
 
+// Settles how activations cross the link, and says so if that is not how the user wanted it.
+Encoding agree_on_encoding(JobInputs& inputs, const Handshake& theirs) {
+  Wire& wire = inputs.order.wire;
+  if (theirs.separates_outliers || wire == Wire::kExact || wire == Wire::kBf16) return {wire, true};
+  const bool wanted_int4 = wire == Wire::kInt4;
+  if (wanted_int4) wire = Wire::kInt8;
+  inputs.warnings.push_back(fmt::format(
+      "the other site runs release 0.1.0, so activations cross as plain {} blocks{}, in which a "
+      "pretrained model's outliers cause large errors; upgrade it, or give the edge "
+      "--activation-wire bf16",
+      wire_name(wire), wanted_int4 ? " in place of int4" : ""));
+  return {wire, false};
+}
+
 }  // namespace
 
 std::optional<SiteSpec> site_spec_of(const Options& options) {
@@ -85,6 +100,7 @@ SiteJob agree_on_job(JobInputs inputs, const Peer& peer) {
       .evaluates_first = true,
       .pairs_saves = true,
       .mirrors = inputs.options.command == Command::kTrain && wants_mirror(inputs.options),
+      .separates_outliers = true,
       .stages = inputs.layout.pp,
       .replicas = inputs.layout.replicas()};
   const double deviation = inputs.model.architecture->initializer_range;
@@ -103,12 +119,12 @@ SiteJob agree_on_job(JobInputs inputs, const Peer& peer) {
         "the other site runs release 0.1.0, so the run saves only by --save-every and when it is "
         "stopped, and mirrors nothing");
   }
+  const Encoding encoding = agree_on_encoding(inputs, theirs);
   Job job = resolve_job(inputs, theirs);
   const PairTerms terms = own.order ? terms_of(job, own, theirs) : terms_of(job, theirs, own);
   const auto [batch, micro_batch, seq_len, shuffle] = job.batch;
-  std::unique_ptr<Site> site =
-      make_split_site(peer, inputs.order.wire,
-                      {job.parallel.placement.topology, batch, micro_batch, seq_len}, terms);
+  std::unique_ptr<Site> site = make_split_site(
+      peer, encoding, {job.parallel.placement.topology, batch, micro_batch, seq_len}, terms);
   return {std::move(inputs), std::move(job), std::move(site)};
 }
 

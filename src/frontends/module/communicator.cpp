@@ -80,7 +80,7 @@ const Group& Communicator::idle() const {
 TensorParallelGroup& Communicator::tensor_parallel(Wire wire) {
   return tensor_parallel_
       .try_emplace(wire, Mesh{.context = context_, .world = group_, .worker = worker_},
-                   TensorParallelSpec{{wire}})
+                   TensorParallelSpec{{.wire = wire, .by_token = true}})
       .first->second;
 }
 

@@ -38,7 +38,8 @@ class RankChannel final : public Channel {
           for (size_t i = 0; i < format.tensors.size(); ++i) {
             const auto [features, dtype, is_exact] = format.tensors[i];
             tensors.push_back(at::empty({tokens, features}, at::dtype(dtype).device(device)));
-            incoming.push_back({tensors.back(), format.codec_of(i).wire, dtype, 1 - pair.rank()});
+            incoming.push_back(
+                {tensors.back(), format.codec_of(i).encoding(), dtype, 1 - pair.rank()});
           }
           pair.exchange({}, incoming);
           return Received{tensors};

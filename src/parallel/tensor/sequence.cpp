@@ -41,9 +41,8 @@ TensorParallelGroup::TensorParallelGroup(const Mesh& mesh, TensorParallelSpec se
   if (size() > 1 && !worker_) worker_ = std::make_shared<CommWorker>(mesh.context);
 }
 
-int64_t TensorParallelGroup::rounds(int64_t tokens) const {
-  if (!settings_.overlap) return 1;
-  return std::clamp<int64_t>(tokens / size() / settings_.round_tokens, 1, kMostRounds);
+int64_t TensorParallelSpec::rounds(int64_t tokens_per_rank) const {
+  return std::clamp<int64_t>(tokens_per_rank / round_tokens, 1, kMostRounds);
 }
 
 Interval TensorParallelGroup::round_tokens(int64_t tokens, int owner, int64_t round) const {
@@ -89,7 +88,7 @@ PendingGather TensorParallelGroup::start_gather(const at::Tensor& shard, int64_t
   // Every rank must see the same values, so the owner's are quantized as the others' copies are.
   for (int64_t round = 0; round < rounds(tokens); ++round) {
     const Interval part = round_tokens(tokens, rank(), round);
-    token_slice(whole, part).copy_(as_received(mine_in(part), settings_.activations.wire));
+    token_slice(whole, part).copy_(as_received(mine_in(part), settings_.activations.encoding()));
   }
   return gathering;
 }

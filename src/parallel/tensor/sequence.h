@@ -12,8 +12,7 @@ namespace farspan {
 
 struct TensorParallelSpec {
   CodecSpec activations;
-  // Transfers go in rounds that overlap with the matmuls. If off, there is one round, and it
-  // blocks.
+  // Transfers go in rounds that overlap with the matmuls. If off, each round blocks.
   bool overlap = true;
   // A column-parallel linear keeps its gathered input for backward, instead of gathering it again.
   bool keep_inputs = false;
@@ -22,6 +21,8 @@ struct TensorParallelSpec {
   // How many tokens have logits at once. Each chunk is a collective, so all ranks must give the
   // same.
   int64_t logit_tokens = 256;
+
+  int64_t rounds(int64_t tokens_per_rank) const;
 };
 
 // An all-gather over the tokens that is under way.
@@ -73,7 +74,7 @@ class TensorParallelGroup {
   std::function<void()> early_gather;
 
  private:
-  int64_t rounds(int64_t tokens) const;
+  int64_t rounds(int64_t tokens) const { return settings_.rounds(tokens / size()); }
   Interval round_tokens(int64_t tokens, int owner, int64_t round) const;
   Work submit(std::string operation, std::function<void()> task);
 

@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kSampledValues = 8192;
 
 void add_change(const at::Tensor& bytes, Wire wire, const at::Tensor& copy) {
-  unpack(bytes, {.values = copy, .wire = wire, .add = true});
+  unpack(bytes, {.values = copy, .encoding = wire, .add = true});
 }
 
 }  // namespace
