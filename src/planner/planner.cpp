@@ -20,6 +20,7 @@ std::vector<int64_t> micro_batch_sizes(const BatchSpec& batch, const Machines& m
 std::optional<Candidate> best_for(const Layout& layout, Job job, const Machines& machines,
                                   std::optional<int64_t> micro_batch) {
   job.parallel.layout = layout;
+  job.parallel.keep_inputs = machines.ranks_per_host % layout.tp != 0;  // as farspan train does
   job.parallel.placement = place_layers(job.model.architecture(), layout);
   std::optional<Candidate> best;
   for (const bool recompute : {false, true}) {
@@ -67,6 +68,7 @@ std::vector<Candidate> plan_layouts(const Job& job, const Machines& machines,
       const Layout unsharded{.ranks = machines.ranks, .tp = tp, .pp = pp};
       if (machines.ranks / tp % pp != 0 || unsharded.replicas() > job.batch.size) continue;
       for (const Layout& layout : shardings_of(unsharded, machines)) {
+        if (layout.zero == 3 && job.parallel.wire(TensorKind::kWeights) == Wire::kInt4) continue;
         if (auto best = best_for(layout, job, machines, micro_batch))
           candidates.push_back(std::move(*best));
       }

@@ -60,7 +60,11 @@ std::string advice_on_waiting(const Job& job) {
       (layout.tp > 1 && exact_activations)) {
     return "--wire 8bit would send about a quarter of the bytes";
   }
-  if (layout.tp > 1) return "--keep-inputs, or replicas in place of --tp, would send less";
+  if (layout.tp > 1) {
+    return fmt::format("{}replicas in place of --tp{} would send less",
+                       parallel.keep_inputs ? "" : "--keep-inputs, or ",
+                       parallel.keep_inputs ? "" : ",");
+  }
   if (layout.zero >= 2) return "--zero 1 would send less, if it fits in memory";
   if (gradients != Wire::kInt4)
     return "--grad-wire int4 or a larger --batch would help, or --shares if the ranks are unequal";
@@ -75,6 +79,10 @@ std::string explain_memory(const Job& job, const Options& options) {
                     [&](Job& changed) { changed.batch.micro_batch = half; });
   remedies.consider("recompute", "--recompute",
                     [](Job& changed) { changed.parallel.recompute = true; });
+  remedies.consider("no-keep-inputs", "--no-keep-inputs",
+                    [](Job& changed) { changed.parallel.keep_inputs = false; });
+  remedies.consider("no-overlap", "--no-overlap",
+                    [](Job& changed) { changed.parallel.overlap = false; });
   // A pipeline holds whole weights and gradients all through a step, so only ZeRO-1 helps there.
   const int zero = job.parallel.is_pipelined() ? 1 : 3;
   const bool alone = job.parallel.layout.replicas() == 1;

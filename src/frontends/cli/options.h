@@ -91,6 +91,7 @@ struct Options {
   int64_t micro_batch = 0;
   bool recompute = false;
   bool keep_inputs = false;
+  bool no_keep_inputs = false;
 
   std::string wire = "exact";
   std::string grad_wire;

@@ -24,6 +24,17 @@ void check_cloud_fits(const SiteJob& agreed, const RankPlace& place) {
   if (failure) throw InputError("{}", *failure);
 }
 
+// Between hosts, gathering an input again costs more than the memory that keeping it takes.
+Options with_kept_inputs(Options options, const Group& world) {
+  if (options.keep_inputs && options.no_keep_inputs)
+    throw InputError("--keep-inputs and --no-keep-inputs contradict each other; give one");
+  const std::vector<Group::Member>& ranks = world.members();
+  for (int rank = 0; rank < world.size() && !options.no_keep_inputs; ++rank) {
+    if (ranks[rank].host != ranks[rank - rank % options.tp].host) options.keep_inputs = true;
+  }
+  return options;
+}
+
 // The result is on rank 0's disk.
 std::optional<std::string> find_completion(const JobInputs& inputs, const Group& world) {
   const bool looks = inputs.data && world.rank() == 0;
@@ -48,8 +59,8 @@ int run_train(const Options& options, const Mesh& mesh, const std::shared_ptr<Re
 
   check_output_paths(options, mesh.world.rank() == 0);
   const RankPlace place{mesh.context.device(), mesh.world.ranks_on_own_host()};
-  const JobInputs own =
-      prepare_inputs(options, mesh.world.size(), host, console, *mesh.context.activity(), place);
+  const JobInputs own = prepare_inputs(with_kept_inputs(options, mesh.world), mesh.world.size(),
+                                       host, console, *mesh.context.activity(), place);
   check_ranks_agree(mesh.context, mesh.world, settings_of(own, Scope::kJob));
   const std::optional<SiteSpec> spec = site_spec_of(options);
   if (!spec) return run(own, resolve_job(own), Site(mesh.context, mesh.world)).signal;
