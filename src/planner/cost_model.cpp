@@ -130,8 +130,8 @@ class CostModel {
 
   bool is_block(int unit) const { return unit >= 1 && unit <= model_.num_layers; }
   double hidden_wire_bytes() const {
-    const TensorParallelSpec tp{.overlap = parallel_.overlap && layout_.tp > 1};
-    const int64_t messages = layout_.tp * tp.rounds(std::llround(tokens_) / layout_.tp);
+    const int64_t rounds = TensorParallelSpec().rounds(std::llround(tokens_) / layout_.tp);
+    const int64_t messages = layout_.tp > 1 ? layout_.tp * rounds : 1;
     const int64_t tokens = std::llround(std::ceil(tokens_ / messages));
     return messages * payload_bytes({activation_wire_, /*holds_tokens=*/true}, job_.model.dtype,
                                     {tokens, model_.hidden_size});
@@ -159,10 +159,16 @@ class CostModel {
 
   double first_step_surplus(const std::vector<int>& units,
                             const StepSimulator::Outcome& simulated) const {
-    if (simulated.extra_gathers.empty()) return 0;
+    // Before there is a copy to change, the weights are gathered exactly.
+    const bool starts_exact =
+        ShardingPolicy::of(layout_.zero, layout_.shards()).sends_changes(weight_wire_);
     double bytes = 0;
-    for (const int unit : units)
-      bytes += sizes_[unit].weight_wire_bytes * simulated.extra_gathers[unit];
+    for (const int unit : units) {
+      const UnitSize& size = sizes_[unit];
+      if (starts_exact) bytes += size.trainable * value_bytes() - size.weight_wire_bytes;
+      if (!simulated.extra_gathers.empty())
+        bytes += size.weight_wire_bytes * simulated.extra_gathers[unit];
+    }
     return std::max(0.0, bytes * (layout_.shards() - 1) / layout_.shards());
   }
 
@@ -226,6 +232,8 @@ class CostModel {
     if (sharded.weights)
       own.transient_bytes +=
           parallel_.is_pipelined() ? value_bytes() * all : simulated.peak_gathered_bytes;
+    for (const int unit : simulated.previewed)
+      own.transient_bytes += own_masters ? 0 : 4 * sizes_[unit].trainable;
     if (layout_.replicas() > 1)
       own.transient_bytes += 2 * std::min(4 * largest, static_cast<double>(parallel_.bucket_bytes));
     return own;
@@ -262,7 +270,8 @@ class CostModel {
                             .head_forward = tensor_parallel_seconds(head_flops * (1 + passes), 2),
                             .zero = layout_.shards() > 1 ? layout_.zero : 0,
                             .prefetch_bytes = parallel_.prefetch_bytes,
-                            .slots = slots_};
+                            .slots = slots_,
+                            .overlaps_all_reduce = parallel_.overlap && layout_.shards() == 1};
     for (int unit = 0; unit < std::ssize(sizes_); ++unit) {
       const UnitSize& size = sizes_[unit];
       const double matmul_flops = 2 * size.matrix_values;

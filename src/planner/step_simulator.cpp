@@ -40,9 +40,13 @@ class StepReplay {
 
   double queue(double seconds) { return worker_clock_ = std::max(worker_clock_, clock_) + seconds; }
 
+  double deferred_seconds(int unit) const {
+    return spec_.overlaps_all_reduce ? spec_.units[unit].all_reduce / 3 : 0;
+  }
+
   void gather(int unit) {
     if (arrivals_[unit]) return;
-    arrivals_[unit] = queue(spec_.units[unit].gather);
+    arrivals_[unit] = queue(spec_.units[unit].gather + deferred_seconds(unit));
     ++outcome_.gathers[unit];
   }
 
@@ -62,13 +66,15 @@ class StepReplay {
   void read(int unit, bool backward, double seconds) {
     prefetcher_.record({unit, backward}, true);
     arrange(unit);
-    clock_ = std::max(clock_, arrivals_[unit].value_or(0)) + seconds;
+    clock_ = std::max(clock_, arrivals_[unit].value_or(0));
+    if (spec_.overlaps_all_reduce && clock_ < arrivals_.back()) outcome_.previewed.push_back(unit);
+    clock_ += seconds;
     arrange(std::nullopt);
   }
 
   void reduce(int unit, bool last) {
     if (last || spec_.zero >= 2) queue(spec_.units[unit].reduce_scatter);
-    if (last) queue(spec_.units[unit].all_reduce);
+    if (last) queue(spec_.units[unit].all_reduce - deferred_seconds(unit));
   }
 
   const StepSimulator& spec_;

@@ -24,12 +24,14 @@ struct StepSimulator {
   int zero = 0;
   int64_t prefetch_bytes = 0;
   int64_t slots = 1;
+  bool overlaps_all_reduce = false;  // with the next forward; see Note [Split all-reduce]
 
   struct Outcome {
     double seconds = 0;
     std::vector<int64_t> gathers;        // by unit
     std::vector<int64_t> extra_gathers;  // by unit, in the first step of a run; may be negative
     int64_t peak_gathered_bytes = 0;
+    std::vector<int> previewed;  // the units that run before the last gather has ended
   };
   // It is a step after the first, when the prefetcher has seen the order of the units.
   Outcome run() const;
