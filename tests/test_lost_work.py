@@ -138,13 +138,13 @@ def test_survivors_that_hold_only_shards_write_nothing(job, out):
     assert list(out.glob("checkpoints/*")) == []
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_token_file_that_is_cut_short_is_named_and_the_run_saves(ranks, job, out, tmp_path):
+@pytest.mark.parametrize(("ranks", "zero"), [(1, 3), (2, 3), (2, 0)])
+def test_a_token_file_that_is_cut_short_is_named_and_the_run_saves(ranks, zero, job, out, tmp_path):
     tokens = tmp_path / "tokens.bin"
     header = struct.pack("<256i", 20240520, 1, 50_000, *[0] * 253)  # that of llm.c
     whole = header + struct.pack("<50000H", *(i * i % VOCABULARY for i in range(50_000)))
     tokens.write_bytes(whole)
-    job |= {"data": tokens, "seq_len": 16, "zero": 3, "save_every": 0}
+    job |= {"data": tokens, "seq_len": 16, "zero": zero, "save_every": 0}
     with forked.start_training(ranks, **job, steps=ENDLESS) as processes:
         wait_for_steps(processes[0], out)
         os.truncate(tokens, len(whole) - 2)

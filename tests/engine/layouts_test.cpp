@@ -191,14 +191,17 @@ TEST_F(BytesSent, ByReplicasAreThoseOfThePlan) {
       const std::string flags = fmt::format(
           "--micro-batch 1 --grad-wire {0} --weight-wire {0} --zero {1} {2}", wire_name(wire),
           layout.zero, layout.shard_ranks > 0 ? "--shard-ranks 2" : "");
-      const Trained run = one_step(layout.ranks, flags);
+      // The first step has no earlier all-reduce to finish.
+      const Trained run = one_step(layout.ranks, flags + " --steps 2");
       TrafficFacts facts{.layers = 2, .slots = 8 / layout.ranks};
       facts.gradient_bytes = facts.weight_bytes = encoded_bytes(wire, weight_count(run));
       const double planned = bytes_per_step(layout, facts);
       // Norm weights are 0.4% of the values and travel exact. Under ZeRO-3 the embedding and the
       // head, 39% of the values, make two of the three trips that the plan allows for.
-      EXPECT_LE(run.steps[0].sent_bytes, 1.02 * planned) << flags;
-      EXPECT_GE(run.steps[0].sent_bytes, (layout.zero == 3 ? 0.86 : 0.99) * planned) << flags;
+      double sent = 0;
+      for (const auto& [field, bytes] : run.steps[1].wire_bytes) sent += bytes;
+      EXPECT_LE(sent, 1.02 * planned) << flags;
+      EXPECT_GE(sent, (layout.zero == 3 ? 0.86 : 0.99) * planned) << flags;
     }
   }
 }
