@@ -203,3 +203,18 @@ def test_the_edge_uses_a_released_cloud(conversation, tmp_path, monkeypatch):
         events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
         shown = {(event.get("ts"), event.get("dur"), event["name"]) for event in events}
         assert set(spans_of(trace.decode())) <= shown
+
+
+def test_an_edge_that_wants_int4_gives_a_released_cloud_int8_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys, conversation = copy_keys(tmp_path), "lora-int8"
+    job = {"config": LINK / conversation / "job.toml", "data": ROWS, "eval_data": HELD_OUT}
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        link = {"cloud": f"127.0.0.1:{listener.getsockname()[1]}", "key": keys / "edge.pem"}
+        options = flags(**job, model=MODEL, **link, threads=1, activation_wire="int4")
+        with Process([*FARSPAN, "train", *options]) as edge:
+            frames = play_cloud(
+                recording(conversation, "cloud"), edge, listener, keys / "cloud.pem"
+            )
+            assert "plain int8 blocks in place of int4" in edge.finish()
+    assert_sends_the_same(frames, conversation, "edge")

@@ -106,8 +106,15 @@ TEST_F(Pipelines, ANanInTheCloudSkipsTheStepAtBothSites) {
 }
 
 TEST_F(Pipelines, QuantizedActivationsStayNearExactAndReportTheirError) {
-  const Trained exact = train(recipe_of({1}, {1}, "--steps 1"));
-  const Trained quantized = train(recipe_of({1}, {1}, "--steps 1 --wire 8bit"));
+  const auto one_step = [&](const std::string& wire) {
+    Recipe recipe = recipe_of({1}, {1}, "--steps 1 --micro-batch 4 --wire " + wire);
+    // A message's outlier and scales would outweigh a few narrow tokens.
+    recipe.config = kLargeLayers;
+    recipe.samples.assign(8, {32, 32});
+    return train(recipe);
+  };
+  const Trained exact = one_step("exact");
+  const Trained quantized = one_step("8bit");
   const double error = quantized.steps[0].wire_errors.at("activation_wire_error");
   EXPECT_GT(error, 0);
   EXPECT_LT(error, 4 * wire_rounding(Wire::kInt8));  // a block's peak is some 3 deviations
