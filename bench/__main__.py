@@ -18,6 +18,7 @@ from bench.report import Report
 from bench.saving import saving
 from bench.sites import sites
 from bench.tuning import tuning
+from bench.updates import updates
 from bench.vision import vision
 
 DEFAULT_SUITES = {
@@ -32,7 +33,11 @@ DEFAULT_SUITES = {
     "vision": vision,
 }
 # Each of these needs a file in the --data folder, which is not in the repository.
-DATA_SUITES = {"quality": (quality, "shakespeare.txt"), "tuning": (tuning, "gsm8k.jsonl")}
+DATA_SUITES = {
+    "updates": (updates, "shakespeare.txt"),
+    "quality": (quality, "shakespeare.txt"),
+    "tuning": (tuning, "gsm8k.jsonl"),
+}
 ALL_SUITES = [*DEFAULT_SUITES, *DATA_SUITES]
 LOCAL_SUITES = {"memory", "saving", "sites", "mirror", "vision", *DATA_SUITES}
 
@@ -41,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     names = ", ".join(ALL_SUITES)
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"{names}; the last two only if named"
+        "suites", nargs="*", metavar="SUITE", help=f"{names}; the last three only if named"
     )
     parser.add_argument("--repeats", type=int, default=3, help="runs per timing (3)")
     parser.add_argument("--out", type=Path, default="out/bench", help="JSON folder (%(default)s)")

@@ -1,4 +1,4 @@
-"""Prints, as JSON, the loss that transformers gives each model folder on some held-out data."""
+"""Prints, as JSON, the loss that transformers gives each model on some held-out data."""
 
 import argparse
 import json
@@ -12,13 +12,13 @@ IGNORED = -100
 Batches = Iterator[tuple[torch.Tensor, torch.Tensor]]  # ids and labels
 
 
-def byte_batches(text: Path, length: int) -> Batches:
-    samples = torch.tensor(list(text.read_bytes())).unfold(0, length, length)
-    return ((ids, ids) for ids in samples.split(32))
+def text_batches(text: Path, model: str, length: int) -> Batches:
+    ids = AutoTokenizer.from_pretrained(model)(text.read_text(encoding="utf-8")).input_ids
+    return ((batch, batch) for batch in torch.tensor(ids).unfold(0, length, length).split(8))
 
 
-def answer_batches(path: Path, folder: Path) -> Batches:
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+def answer_batches(path: Path, model: str) -> Batches:
+    tokenizer = AutoTokenizer.from_pretrained(model)
     for record in map(json.loads, path.read_bytes().splitlines()):
         question = tokenizer(record["question"]).input_ids
         answer = tokenizer(record["answer"], add_special_tokens=False).input_ids
@@ -27,8 +27,8 @@ def answer_batches(path: Path, folder: Path) -> Batches:
 
 
 @torch.inference_mode()
-def mean_loss(folder: Path, batches: Batches) -> float:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def mean_loss(name: str, batches: Batches) -> float:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     total, count = 0.0, 0
     for ids, labels in batches:
         supervised = int((labels[:, 1:] != IGNORED).sum())
@@ -40,13 +40,13 @@ def mean_loss(folder: Path, batches: Batches) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("length", type=int, help="bytes per sample; 0 for questions and answers")
-    parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("length", type=int, help="tokens per sample; 0 for questions and answers")
+    parser.add_argument("models", nargs="+")
     args = parser.parse_args()
     losses = [
         mean_loss(
             model,
-            byte_batches(args.data, args.length)
+            text_batches(args.data, model, args.length)
             if args.length
             else answer_batches(args.data, model),
         )

@@ -162,9 +162,9 @@ SETUPS = dict.fromkeys(BUILDERS, setup_wrapped) | {
 
 
 def train(args: argparse.Namespace) -> None:
-    torch.manual_seed(args.seed)
+    torch.manual_seed(0)
     config = LlamaConfig.from_pretrained(args.model, attn_implementation="sdpa", use_cache=False)
-    model, step = SETUPS[args.layout](config, args)
+    _, step = SETUPS[args.layout](config, args)
     samples = [json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()]
     args.out.mkdir(parents=True, exist_ok=True)
     for number, batch in enumerate(torch.tensor(samples).split(args.batch)[: args.steps], start=1):
@@ -173,8 +173,6 @@ def train(args: argparse.Namespace) -> None:
         if dist.get_rank() == 0:
             with (args.out / "metrics.jsonl").open("a") as file:
                 print(json.dumps(line), file=file)
-    if args.save and dist.get_rank() == 0:
-        model.module.save_pretrained(args.out / "model")
 
 
 def main() -> None:
@@ -186,14 +184,12 @@ def main() -> None:
         parser.add_argument(flag, type=int, required=True)
     for flag in ("--lr", "--clip"):
         parser.add_argument(flag, type=float, required=True)
-    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--bucket-mb", type=int, default=25, help="ddp")
     parser.add_argument("--power-rank", type=int, help="ddp: use PowerSGD")
     parser.add_argument("--half-gradients", action="store_true", help="ddp: fp16; fsdp2: bf16")
     parser.add_argument("--gpipe", action="store_true", help="pipeline: instead of 1F1B")
     parser.add_argument("--wire", default="exact", help="library")
-    for flag in ("--compile", "--save"):
-        parser.add_argument(flag, action="store_true", help="ddp")
+    parser.add_argument("--compile", action="store_true", help="ddp")
     for flag in ("--shared-inputs", "--sequence-parallel", "--loss-parallel"):
         parser.add_argument(flag, action="store_true", help="tensor")
     args = parser.parse_args()

@@ -19,10 +19,10 @@ FULL = "--steps 12 --nproc 2 --zero 3 --wire 8bit"
 LORA = "--steps 12 --lora-rank 8 --lr 1e-3 --micro-batch 1 --edge-layers 1,1 --wire 8bit"
 
 
-def confirm(data: Path, folder: Path) -> float:
+def confirm(data: Path, model: Path | str, length: int = 0) -> float:
     script = Path(__file__).with_name("held_out.py")
     return float(
-        json.loads(subprocess.check_output([sys.executable, script, data, "0", folder]))[0]
+        json.loads(subprocess.check_output([sys.executable, script, data, str(length), model]))[0]
     )
 
 
