@@ -19,12 +19,16 @@ OURS = {
     "exact": farspan("--wire exact"),
     "fp8": farspan("--grad-wire fp8"),
     "int4": farspan("--grad-wire int4"),
+    "zero 1": farspan("--zero 1"),
+    "changes": farspan("--zero 1 --grad-wire int4 --weight-wire int4"),
+    "zero 2 8bit": farspan("--zero 2 --wire 8bit"),
     "zero": farspan("--zero 3"),
     "zero 8bit": farspan("--zero 3 --wire 8bit"),
     "tp": farspan("--tp 2 --micro-batch 8"),
     "tp 8bit": farspan("--tp 2 --micro-batch 8 --wire 8bit"),
     "pp 8bit": farspan("--pp 2 --micro-batch 1 --wire 8bit"),
 }
+DATA_PARALLEL = [key for key in OURS if not key.startswith(("tp", "pp"))]
 # Extra runs for targets that are ratios of transfer to compute, which a faster matmul makes harder.
 EXTRAS = {
     OPEN: {"int4 aten": farspan("--grad-wire int4", aten=True)},
@@ -136,12 +140,27 @@ def check_plan(report: Report, results: dict[Link, dict[str, Result]]) -> None:
         report.at_most(f"farspan plan: largest error in {what}, %", error, limit)
 
 
+def floor_of(results: dict[Link, dict[str, Result]], link: Link, key: str) -> float:
+    """The larger of the time on an open link and the time of the bytes on this one."""
+    transfer_seconds = results[link][key].sent_bytes * 8 / 1e6 / (link.megabits or OPEN_MEGABITS)
+    return max(transfer_seconds, results[OPEN][key].seconds)
+
+
 def check_targets(report: Report, results: dict[Link, dict[str, Result]]) -> None:
     def faster(link: Link, ours: str, theirs: str, least: float) -> None:
         one, other = results[link][ours], results[link][theirs]
         report.at_least(
             f"{one.name}, {link.name}: speed over {other.name}", other.seconds / one.seconds, least
         )
+
+    for link in (SLOW, SLOWEST):
+        for key in DATA_PARALLEL:
+            result = results[link][key]
+            ratio = result.seconds / floor_of(results, link, key)
+            report.at_most(f"{result.name}, {link.name}: time over its floor", ratio, 1.15)
+        faster(link, "exact", "ddp", 1)
+    for link in LINKS:
+        faster(link, "tp", "dtensor", 1)
 
     slow = results[SLOW]
     for key, megabytes in (("fp8", 14.6), ("zero", 84), ("zero 8bit", 22), ("tp", 105)):
@@ -168,23 +187,20 @@ def check_targets(report: Report, results: dict[Link, dict[str, Result]]) -> Non
 
 
 def summarise(report: Report, results: dict[Link, dict[str, Result]], keys: Sequence[str]) -> None:
-    def cell(link: Link, result: Result) -> str:
+    def cell(link: Link, key: str) -> str:
+        result = results[link][key]
         times = [run.seconds for run in result.runs]
-        transfer_seconds = result.sent_bytes * 8 / 1e6 / (link.megabits or OPEN_MEGABITS)
-        floor = max(
-            transfer_seconds, JOB.flops() / 2 / 1e9 / matmul_gflops(aten=result.name not in names)
-        )
         spread = f" ±{(max(times) - min(times)) / 2:.2f}" if len(times) > 1 else ""
-        return f"{result.seconds:.2f}{spread} ({floor:.2f})"
+        over = f" ({result.seconds / floor_of(results, link, key):.2f})" if link != OPEN else ""
+        return f"{result.seconds:.2f}{spread}{over}"
 
-    names = {trainer.name for trainer in OURS.values()}
     rows = []
     for key in keys:
         slow = results[SLOW][key]
         costs = [f"{slow.sent_bytes / 1e6:.1f}", f"{slow.peak_bytes / 1e6:.0f}"]
-        rows.append([slow.name, *costs, *(cell(link, results[link][key]) for link in LINKS)])
+        rows.append([slow.name, *costs, *(cell(link, key) for link in LINKS)])
     header = ["Trainer", "MB sent", "Peak MB", *(link.name for link in LINKS)]
-    report.table("Seconds per step: median, half the range, and (the floor)", header, rows, rows)
+    report.table("Seconds per step: median, half the range, (times the floor)", header, rows, rows)
 
 
 def draw(results: dict[Link, dict[str, Result]], keys: Sequence[str], path: Path) -> None:
@@ -192,7 +208,7 @@ def draw(results: dict[Link, dict[str, Result]], keys: Sequence[str], path: Path
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "farspan", "font.size": 9})
     figure, panels = plt.subplots(1, 2, figsize=(9, 4.6), sharey=True, layout="constrained")
-    for key, marker in zip(keys, "osD^v<>P" * 2, strict=False):
+    for key, marker in zip(keys, "osD^v<>P" * 3, strict=False):
         speeds = [JOB.tokens() / results[link][key].seconds for link in LINKS]
         label = results[OPEN][key].name.removeprefix("farspan ")
         panels[0 if key in OURS else 1].plot(

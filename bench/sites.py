@@ -22,13 +22,14 @@ class Setting:
     edge_layers: str | None  # None: one rank, and no cloud
     megabits: int | None = None  # None means unlimited
     round_trip: float = 0
+    wire: str = "int8"
 
     @property
     def name(self) -> str:
         if self.edge_layers is None:
             return "one rank"
         link = f"{self.megabits} Mbit/s, {1000 * self.round_trip:g} ms" if self.megabits else "open"
-        return f"--edge-layers {self.edge_layers}, {link}"
+        return f"--edge-layers {self.edge_layers}, {self.wire}, {link}"
 
 
 @contextmanager
@@ -75,7 +76,7 @@ def measure(setting: Setting) -> Run:
         if setting.edge_layers is None:
             alone = stack.enter_context(start_pinned(train, 0, folder / "rank.log"))
             return time_steps([alone], folder / "out", lambda: [0], 1, TIMED_STEPS)
-        train += ["--edge-layers", setting.edge_layers, "--wire", "8bit"]
+        train += ["--edge-layers", setting.edge_layers, "--activation-wire", setting.wire]
         ranks, relay = stack.enter_context(
             start_sites(train, folder / "sites", setting.megabits, setting.round_trip)
         )
@@ -90,21 +91,28 @@ def sites(report: Report, repeats: int) -> None:
         Setting("1,1", megabits=20, round_trip=0.1),
         Setting("2,1"),
         Setting(None),
+        Setting("1,1", wire="int4"),
+        Setting("1,1", megabits=20, round_trip=0.1, wire="int4"),
+        Setting("1,1", megabits=10, round_trip=0.1, wire="int4"),
     ]
     results = [Result(setting.name, []) for setting in settings]
     # Interleaves the runs, so that a slow period of the machine affects every setting.
     for _ in range(repeats):
         for setting, result in zip(settings, results, strict=True):
             result.runs.append(measure(setting))
-    report.timings(f"{JOB.batch} micro-batches of one sample; two sites use --wire 8bit", results)
+    report.timings(f"{JOB.batch} micro-batches of one sample", results)
 
     depths = {result.name: result.metric("in_flight") for result in results if result.sent_bytes}
     rows = [[name, f"{depth:g}"] for name, depth in depths.items()]
     report.table("The depth of the pipeline", ["Setting", "Micro-batches in flight"], rows, depths)
 
-    near, far, farther, other_split, alone = results
+    near, far, farther, other_split, alone, near4, farther4, farthest4 = results
     for result, share in ((far, 0.95), (farther, 0.9)):
         ratio = near.seconds / result.seconds
         report.at_least(f"{result.name}: share of the open link's speed", ratio, share)
     best = min(near, other_split, key=lambda result: result.seconds)
     report.at_least(f"{best.name}: speed over one rank", alone.seconds / best.seconds, 1.6)
+    kept = min(a.seconds / b.seconds for a, b in zip(near4.runs, farther4.runs, strict=True))
+    report.at_least(f"{farther4.name}: least share of the open link's speed", kept, 0.9)
+    floor = max(near4.seconds, farthest4.sent_bytes * 8 / 10e6)
+    report.at_most(f"{farthest4.name}: time over its floor", farthest4.seconds / floor, 1.15)
