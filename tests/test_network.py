@@ -125,4 +125,7 @@ def test_a_transfer_that_outlasts_the_timeout_is_no_stall(job, out, tmp_path):
     command = train_command(**job, steps=1, timeout=timeout)
     with two_hosts(megabits=1) as hosts, hosts.start(command, tmp_path) as ranks:
         wait(ranks, PATIENCE)
-    assert column(out, "wait_seconds")[0] > 2 * timeout
+        sent = min(hosts.sent_bytes())
+    # The step waits for the first half. The second belongs to the update, which follows it.
+    assert column(out, "wait_seconds")[0] > timeout
+    assert sent > 2e6

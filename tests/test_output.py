@@ -37,7 +37,9 @@ def test_metrics_have_a_line_a_step(demo):
         assert line["seconds"] > 0
         assert line["wait_seconds"] >= 0
         # Half of the gradient goes out to be summed and half as sums: a byte a value, and scales.
-        assert parameters < line["sent_bytes"] < 1.06 * parameters
+        # The sums go during the next step, so the first has none.
+        values = parameters / 2 if line["step"] == 1 else parameters
+        assert values < line["sent_bytes"] < 1.06 * values
         assert 0.99 * line["sent_bytes"] < line["grad_wire_bytes"] < line["sent_bytes"]
         assert line["peak_bytes"] > line["state_bytes"] >= 16 * parameters
         assert 0 < line["grad_wire_error"] < 2**-4  # half a step of E4M3

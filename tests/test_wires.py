@@ -56,7 +56,7 @@ def test_changes_can_be_turned_on_and_off_in_any_layout(job, out, tmp_path):
 
 
 def test_sites_agree_on_int4(job, keys, tmp_path):
-    job |= {"steps": 3, "micro_batch": 4}
+    job |= {"steps": 3, "micro_batch": 4, "edge_layers": "1,0"}
     lines = {}
     for wire in ("int8", "int4"):
         pair = Pair(tmp_path / wire, keys, job)
