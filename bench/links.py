@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import re
+import statistics
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -31,6 +32,11 @@ OURS = {
 DATA_PARALLEL = [key for key in OURS if not key.startswith(("tp", "pp"))]
 # Extra runs for targets that are ratios of transfer to compute, which a faster matmul makes harder.
 EXTRAS = {
+    # These replace the chosen settings, because DDP's smallest buckets are its best on this link.
+    SLOWEST: {
+        "ddp": peer("DDP", "ddp --bucket-mb 1", 2),
+        "fp16": peer("DDP, fp16 hook", "ddp --half-gradients --bucket-mb 1", 2),
+    },
     OPEN: {"int4 aten": farspan("--grad-wire int4", aten=True)},
     GIGABIT: {"tp aten": farspan("--tp 2 --micro-batch 8", aten=True)},
     SLOW: {
@@ -98,8 +104,10 @@ def plan(flags: Sequence[str], aten: bool = False) -> str:
 
 @functools.cache
 def matmul_gflops(*, aten: bool) -> float:
-    """GFLOP/s of one core in large matmuls, as `farspan plan` measures it."""
-    return float(re.findall(r"(\d+) GFLOP/s", plan([], aten))[0])
+    """GFLOP/s of one core in large matmuls, as the median of three `farspan plan` commands."""
+    return statistics.median(
+        float(re.findall(r"(\d+) GFLOP/s", plan([], aten))[0]) for _ in range(3)
+    )
 
 
 def check_plan(report: Report, results: dict[Link, dict[str, Result]]) -> None:
