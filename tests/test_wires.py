@@ -6,7 +6,14 @@ import pytest
 import torch
 
 import forked
-from files import assert_identical_runs, checkpoint, column, fetch_from_hub, read_metrics
+from files import (
+    assert_identical_runs,
+    checkpoint,
+    column,
+    fetch_from_hub,
+    read_metrics,
+    write_config,
+)
 from pairs import Pair
 from processes import warnings_in
 from reference import read_state
@@ -56,7 +63,8 @@ def test_changes_can_be_turned_on_and_off_in_any_layout(job, out, tmp_path):
 
 
 def test_sites_agree_on_int4(job, keys, tmp_path):
-    job |= {"steps": 3, "micro_batch": 4, "edge_layers": "1,0"}
+    write_config(job["model"], num_hidden_layers=3)
+    job |= {"steps": 3, "micro_batch": 4}
     lines = {}
     for wire in ("int8", "int4"):
         pair = Pair(tmp_path / wire, keys, job)
