@@ -40,6 +40,7 @@ class StepReplay {
 
   double queue(double seconds) { return worker_clock_ = std::max(worker_clock_, clock_) + seconds; }
 
+  // Two buckets in three leave the second half of their all-reduce to the next forward.
   double deferred_seconds(int unit) const {
     return spec_.overlaps_all_reduce ? spec_.units[unit].all_reduce / 3 : 0;
   }
