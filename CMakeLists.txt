@@ -23,8 +23,9 @@ include(cmake/folders.cmake)
 farspan_folder(base USES farspan_fmt farspan_xxhash nlohmann_json::nlohmann_json ZLIB::ZLIB farspan_zstd)
 farspan_folder(net USES base farspan_asio)
 farspan_fast_build(farspan_net)  # Asio is slow to parse too
-farspan_folder(ops/codec USES base hwy::hwy)
-farspan_folder(ops/cpu USES hwy::hwy)
+farspan_folder(ops/formulas)
+farspan_folder(ops/codec USES base ops/formulas hwy::hwy)
+farspan_folder(ops/cpu USES ops/formulas hwy::hwy)
 farspan_folder(ops TORCH USES ops/codec ops/cpu)
 farspan_folder(runtime/watchdog USES net)
 farspan_folder(runtime TORCH USES runtime/watchdog)
@@ -52,6 +53,8 @@ farspan_folder(frontends/cli TORCH USES planner report CLI11::CLI11 tomlplusplus
 
 # The wire formats give the same bytes on every target only if no multiply and add are fused.
 target_compile_options(farspan_ops_codec PRIVATE -O3 -ffp-contract=off)
+# Likewise, AdamW must round alike in its vector loop and in that loop's tail.
+set_source_files_properties(src/ops/cpu/adamw.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 set_source_files_properties(src/frontends/cli/arguments.cpp PROPERTIES
   COMPILE_DEFINITIONS FARSPAN_VERSION="${PROJECT_VERSION}" COMPILE_OPTIONS -O0)
 

@@ -1,10 +1,12 @@
 #include "models/native/cpu_attention.h"
 
+#include <ATen/Parallel.h>
+
 #include <numeric>
 
 #include "ops/autograd.h"
 #include "ops/cpu/attention.h"
-#include "ops/matmul.h"
+#include "ops/views.h"
 
 namespace farspan {
 namespace {
@@ -16,17 +18,20 @@ struct HeadTask {
   int64_t head;
 
   // `tensors` begins with the queries, keys, values and outputs.
-  kernel::Head views(const Tensors& tensors) const {
-    const auto vectors = [&](const at::Tensor& packed) {
+  template <typename Value>
+  kernel::Head<Value> views(const Tensors& tensors) const {
+    const auto rows = [&](const at::Tensor& packed) {
       const int64_t index = head / (tensors[0].size(1) / packed.size(1));
-      return kernel::Vectors{row_of(packed, first_token) + index * shape.head_dim,
-                             packed.stride(0)};
+      return matrix_of<Value>(packed).from(first_token, index * shape.head_dim);
     };
-    return {vectors(tensors[0]), vectors(tensors[1]), vectors(tensors[2]), vectors(tensors[3])};
+    return {rows(tensors[0]), rows(tensors[1]), rows(tensors[2]), rows(tensors[3])};
   }
-  float* logsumexp(const at::Tensor& all) const { return row_of(all, head) + first_token; }
+  float* logsumexp(const at::Tensor& all) const {
+    return matrix_of<float>(all)[head] + first_token;
+  }
 };
 
+// Calls body(Value(), task).
 template <typename Body>
 void for_each_task(const at::Tensor& queries, const std::vector<int64_t>& lengths, int64_t window,
                    const Body& body) {
@@ -35,9 +40,11 @@ void for_each_task(const at::Tensor& queries, const std::vector<int64_t>& length
   const int64_t samples = std::ssize(lengths);
   // Tasks are ordered by head, so that each thread gets its share of the long samples.
   at::parallel_for(0, queries.size(1) * samples, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i)
-      body(HeadTask{
-          {lengths[i % samples], queries.size(2), window}, starts[i % samples], i / samples});
+    for (int64_t i = begin; i < end; ++i) {
+      const HeadTask task{
+          {lengths[i % samples], queries.size(2), window}, starts[i % samples], i / samples};
+      with_value_type(queries, [&](auto value) { body(value, task); });
+    }
   });
 }
 
@@ -51,9 +58,9 @@ at::Tensor attend_on_cpu(const at::Tensor& queries, const at::Tensor& keys,
     // Query heads that share a KV head write separate gradients, which are summed afterwards, so
     // that the result does not depend on the number of threads.
     const Tensors grads{new_gradient(), new_gradient(), new_gradient(), gradients[0].contiguous()};
-    for_each_task(saved[0], lengths, window, [&](const HeadTask& task) {
-      kernel::attend_backward(task.shape, task.views(saved), task.logsumexp(saved[4]),
-                              task.views(grads));
+    for_each_task(saved[0], lengths, window, [&]<typename Value>(Value, const HeadTask& task) {
+      kernel::attention_kernels<Value>().backward(
+          task.shape, task.views<Value>(saved), task.logsumexp(saved[4]), task.views<Value>(grads));
     });
     const int64_t num_kv_heads = saved[1].size(1);
     const auto sum_per_kv_head = [&](const at::Tensor& per_head) {
@@ -64,9 +71,10 @@ at::Tensor attend_on_cpu(const at::Tensor& queries, const at::Tensor& keys,
   };
   return differentiable({queries, keys, values}, [&] {
     const Tensors saved{queries, keys, values, queries.new_empty(queries.sizes()),
-                        queries.new_empty({queries.size(1), queries.size(0)})};
-    for_each_task(queries, lengths, window, [&](const HeadTask& task) {
-      kernel::attend(task.shape, task.views(saved), task.logsumexp(saved[4]));
+                        queries.new_empty({queries.size(1), queries.size(0)}, at::kFloat)};
+    for_each_task(queries, lengths, window, [&]<typename Value>(Value, const HeadTask& task) {
+      kernel::attention_kernels<Value>().forward(task.shape, task.views<Value>(saved),
+                                                 task.logsumexp(saved[4]));
     });
     return ForwardResult{{saved[3]}, saved, backward};
   })[0];

@@ -14,11 +14,7 @@
 #include <cstdint>
 #include <cstring>
 
-#ifdef __CUDACC__
-#define FARSPAN_HOST_DEVICE __host__ __device__
-#else
-#define FARSPAN_HOST_DEVICE
-#endif
+#include "ops/formulas/matrix.h"
 
 namespace farspan::scalar {
 

@@ -1,25 +1,21 @@
 #pragma once
 
-#include <cstdint>
+#include <tuple>
 
-// Causal attention for one head of one sample, in fp32. Unlike ATen's CPU kernel, it skips almost
-// all of the scores that the mask would hide.
+#include "ops/formulas/matrix.h"
+
+// Causal attention for one head of one sample. Unlike ATen's CPU kernel, it skips almost all of the
+// scores that the mask would hide. The softmax and all sums are in fp32. The matmuls of bf16
+// tensors use the processor's bf16 instructions, if it has them.
 namespace farspan::kernel {
 
-// A strided matrix with one row per token.
-struct Vectors {
-  float* first;
-  int64_t stride;
-
-  float* operator[](int64_t token) const { return first + token * stride; }
-};
-
 // The tensors of one head, or their gradients, each [tokens, head_dim].
+template <typename Value>
 struct Head {
-  Vectors queries;
-  Vectors keys;
-  Vectors values;
-  Vectors out;
+  Matrix<Value> queries;
+  Matrix<Value> keys;
+  Matrix<Value> values;
+  Matrix<Value> out;
 };
 
 struct HeadShape {
@@ -28,10 +24,20 @@ struct HeadShape {
   int64_t window;  // sliding window: keys that a query sees, its own included; 0 for all
 };
 
-// Writes `head.out`, and for each token the logsumexp of its scores, which backward needs.
-void attend(HeadShape shape, const Head& head, float* logsumexp);
-// Reads `gradients.out`, and writes the other three.
-void attend_backward(HeadShape shape, const Head& head, const float* logsumexp,
-                     const Head& gradients);
+template <typename Value>
+struct AttentionKernels {
+  // Writes `head.out`, and for each token the logsumexp of its scores, which backward needs.
+  void (*forward)(HeadShape shape, const Head<Value>& head, float* logsumexp);
+  // Reads `gradients.out`, and writes the other three.
+  void (*backward)(HeadShape shape, const Head<Value>& head, const float* logsumexp,
+                   const Head<Value>& gradients);
+};
+
+std::tuple<AttentionKernels<float>, AttentionKernels<Bf16>> all_attention_kernels();
+
+template <typename Value>
+AttentionKernels<Value> attention_kernels() {
+  return std::get<AttentionKernels<Value>>(all_attention_kernels());
+}
 
 }  // namespace farspan::kernel

@@ -2,136 +2,120 @@
 
 #include <cmath>
 
-// As in ops/codec/simd.cpp.
-#define HWY_DISABLED_TARGETS ((HWY_AVX3 - 1) | HWY_SSSE3)
+#include "ops/cpu/targets.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/cpu/rows.cpp"
 // clang-format off
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
-#include <hwy/contrib/math/math-inl.h>
+#include "ops/cpu/lanes-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
 namespace farspan::kernel::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-
-constexpr hn::ScalableTag<float> kVector;
-constexpr hn::CappedTag<float, 1> kSingle;
-
-// Calls body(tag, index) for whole vectors, then for single values.
-template <typename Body>
-HWY_INLINE void for_each(int64_t count, const Body& body) {
-  const auto lanes = static_cast<int64_t>(hn::Lanes(kVector));
-  int64_t i = 0;
-  for (; i + lanes <= count; i += lanes) body(kVector, i);
-  for (; i < count; ++i) body(kSingle, i);
+template <typename V>
+HWY_INLINE V exponential(V power) {
+  return fast_exp(hn::Min(power, constant(power, 60)));
 }
 
-// The sum of term(tag, index), visited as in for_each().
-template <typename Term>
-HWY_INLINE float sum_of(int64_t count, const Term& term) {
-  const auto lanes = static_cast<int64_t>(hn::Lanes(kVector));
-  auto sums = hn::Zero(kVector);
-  int64_t i = 0;
-  for (; i + lanes <= count; i += lanes) sums = hn::Add(sums, term(kVector, i));
-  float sum = hn::GetLane(hn::SumOfLanes(kVector, sums));
-  for (; i < count; ++i) sum += hn::GetLane(term(kSingle, i));
-  return sum;
-}
+#include "ops/formulas/formulas-inl.h"
 
-// exp() with its argument clamped. Subnormal results would be slow, and are negligible here.
-template <typename Tag>
-HWY_INLINE hn::Vec<Tag> bounded_exp(Tag tag, hn::Vec<Tag> power) {
-  return hn::Exp(tag, hn::Min(hn::Max(power, hn::Set(tag, -60)), hn::Set(tag, 60)));
-}
-
-template <typename Tag>
-HWY_INLINE hn::Vec<Tag> sigmoid(Tag tag, hn::Vec<Tag> value) {
-  return hn::Div(hn::Set(tag, 1), hn::Add(hn::Set(tag, 1), bounded_exp(tag, hn::Neg(value))));
-}
-
-float rms_norm(const float* in, const float* weight, float epsilon, int64_t size, float* out) {
-  const float squares = sum_of(size, [&](auto tag, int64_t i) HWY_ATTR {
-    return hn::Mul(hn::LoadU(tag, in + i), hn::LoadU(tag, in + i));
-  });
+template <typename Value>
+float rms_norm(const Value* in, const Value* weight, float epsilon, int64_t size, Value* out) {
+  const float squares = sum_of(
+      size, [&](auto tag, int64_t i) HWY_ATTR { return load(tag, in + i) * load(tag, in + i); });
   const float rstd = 1 / std::sqrt(squares / size + epsilon);
   for_each(size, [&](auto tag, int64_t i) HWY_ATTR {
-    const auto normalized = hn::Mul(hn::LoadU(tag, in + i), hn::Set(tag, rstd));
-    hn::StoreU(hn::Mul(normalized, hn::LoadU(tag, weight + i)), tag, out + i);
+    store(load(tag, in + i) * hn::Set(tag, rstd) * load(tag, weight + i), out + i);
   });
   return rstd;
 }
 
-void rms_norm_backward(const float* in, const float* weight, float rstd, const float* grad_out,
-                       int64_t size, float* grad_in, float* grad_weight) {
+template <typename Value>
+void rms_norm_backward(const Value* in, const Value* weight, float rstd, const Value* grad_out,
+                       int64_t size, Value* grad_in, float* grad_weight) {
   const float dot = sum_of(size, [&](auto tag, int64_t i) HWY_ATTR {
-    const auto weight_term =
-        hn::Mul(hn::LoadU(tag, grad_out + i), hn::Mul(hn::LoadU(tag, in + i), hn::Set(tag, rstd)));
-    hn::StoreU(hn::Add(hn::LoadU(tag, grad_weight + i), weight_term), tag, grad_weight + i);
-    return hn::Mul(weight_term, hn::LoadU(tag, weight + i));
+    const auto weight_term = load(tag, grad_out + i) * (load(tag, in + i) * hn::Set(tag, rstd));
+    store(load(tag, grad_weight + i) + weight_term, grad_weight + i);
+    return weight_term * load(tag, weight + i);
   });
+  const float slope = rstd * dot / size;
   for_each(size, [&](auto tag, int64_t i) HWY_ATTR {
-    const auto direct = hn::Mul(hn::LoadU(tag, grad_out + i), hn::LoadU(tag, weight + i));
-    const auto total =
-        hn::NegMulAdd(hn::LoadU(tag, in + i), hn::Set(tag, rstd * dot / size), direct);
-    hn::StoreU(hn::Mul(total, hn::Set(tag, rstd)), tag, grad_in + i);
+    const auto direct = load(tag, grad_out + i) * load(tag, weight + i);
+    store(hn::NegMulAdd(load(tag, in + i), hn::Set(tag, slope), direct) * hn::Set(tag, rstd),
+          grad_in + i);
   });
 }
 
-void swiglu(const float* in, int64_t size, float* out) {
+template <typename Value>
+HWY_FLATTEN void swiglu(const Value* in, int64_t size, Value* out) {
   for_each(size, [&](auto tag, int64_t i) HWY_ATTR {
-    const auto gate = hn::LoadU(tag, in + i);
-    hn::StoreU(hn::Mul(hn::Mul(gate, sigmoid(tag, gate)), hn::LoadU(tag, in + size + i)), tag,
-               out + i);
+    store(gated(load(tag, in + i), load(tag, in + size + i)), out + i);
   });
 }
 
-void swiglu_backward(const float* in, const float* grad_out, int64_t size, float* grad_in) {
+template <typename Value>
+HWY_FLATTEN void swiglu_backward(const Value* in, const Value* grad_out, int64_t size,
+                                 Value* grad_in) {
   for_each(size, [&](auto tag, int64_t i) HWY_ATTR {
-    const auto gate = hn::LoadU(tag, in + i);
-    const auto gate_sigmoid = sigmoid(tag, gate);
-    const auto scaled_grad = hn::Mul(hn::LoadU(tag, grad_out + i), gate_sigmoid);
-    const auto slope = hn::MulAdd(gate, hn::Sub(hn::Set(tag, 1), gate_sigmoid), hn::Set(tag, 1));
-    hn::StoreU(hn::Mul(hn::Mul(scaled_grad, slope), hn::LoadU(tag, in + size + i)), tag,
-               grad_in + i);
-    hn::StoreU(hn::Mul(scaled_grad, gate), tag, grad_in + size + i);
+    const auto [gate, up] =
+        gated_gradients(load(tag, in + i), load(tag, in + size + i), load(tag, grad_out + i));
+    store(gate, grad_in + i);
+    store(up, grad_in + size + i);
   });
 }
 
-void apply_rope(const float* in, const float* cosines, const float* sines, float sign,
-                int64_t heads, int64_t half_dim, float* out) {
+template <typename Value>
+HWY_FLATTEN void rope(const Value* in, const Value* cosines, const Value* sines, float sign,
+                      int64_t heads, int64_t half_dim, Value* out) {
   for (int64_t head = 0; head < heads; ++head, in += 2 * half_dim, out += 2 * half_dim) {
     for_each(half_dim, [&](auto tag, int64_t i) HWY_ATTR {
-      const auto first = hn::LoadU(tag, in + i);
-      const auto second = hn::LoadU(tag, in + half_dim + i);
-      const auto cosine = hn::LoadU(tag, cosines + i);
-      const auto sine = hn::Mul(hn::LoadU(tag, sines + i), hn::Set(tag, sign));
-      hn::StoreU(hn::NegMulAdd(second, sine, hn::Mul(first, cosine)), tag, out + i);
-      hn::StoreU(hn::MulAdd(first, sine, hn::Mul(second, cosine)), tag, out + half_dim + i);
+      const auto [first, second] =
+          rotated(load(tag, in + i), load(tag, in + half_dim + i), load(tag, cosines + i),
+                  load(tag, sines + i) * hn::Set(tag, sign));
+      store(first, out + i);
+      store(second, out + half_dim + i);
     });
   }
 }
 
-Exponentials exponentiate(float* logits, int64_t size) {
-  const auto lanes = static_cast<int64_t>(hn::Lanes(kVector));
-  auto maxima = hn::Set(kVector, logits[0]);
+template <typename Value>
+HWY_FLATTEN SoftmaxSums softmax_sums(const Value* logits, int64_t size, int64_t target) {
+  Vector maxima = hn::Set(kTag, hn::GetLane(load(kSingle, logits)));
   int64_t next = 0;
-  for (; next + lanes <= size; next += lanes)
-    maxima = hn::Max(maxima, hn::LoadU(kVector, logits + next));
-  float largest = hn::GetLane(hn::MaxOfLanes(kVector, maxima));
-  for (; next < size; ++next) largest = std::fmax(largest, logits[next]);
+  for (; next + kLanes <= size; next += kLanes) maxima = hn::Max(maxima, load(kTag, logits + next));
+  float largest = hn::GetLane(hn::MaxOfLanes(kTag, maxima));
+  for (; next < size; ++next)
+    largest = std::fmax(largest, hn::GetLane(load(kSingle, logits + next)));
 
   const float sum = sum_of(size, [&](auto tag, int64_t i) HWY_ATTR {
-    const auto power = hn::Sub(hn::LoadU(tag, logits + i), hn::Set(tag, largest));
-    // Clamping would drop a NaN, so power * 0 is added to bring it back.
-    const auto weight = hn::MulAdd(power, hn::Zero(tag), bounded_exp(tag, power));
-    hn::StoreU(weight, tag, logits + i);
-    return weight;
+    return softmax_weight(load(tag, logits + i), hn::Set(tag, largest));
   });
-  return {largest, sum};
+  return {largest, sum, target < 0 ? 0 : hn::GetLane(load(kSingle, logits + target))};
+}
+
+template <typename Value>
+HWY_FLATTEN void logit_gradients(Value* logits, int64_t size, int64_t target, float largest,
+                                 float factor, float scale) {
+  const auto scaled_probability = [&](auto tag, int64_t i) HWY_ATTR {
+    return softmax_weight(load(tag, logits + i), hn::Set(tag, largest)) * hn::Set(tag, factor);
+  };
+  const auto of_target = scaled_probability(kSingle, target < 0 ? 0 : target);
+  for_each(size,
+           [&](auto tag, int64_t i) HWY_ATTR { store(scaled_probability(tag, i), logits + i); });
+  if (target >= 0) store(of_target - hn::Set(kSingle, scale), logits + target);
+}
+
+template <typename Value>
+constexpr RowKernels<Value> kKernels{
+    rms_norm<Value>, rms_norm_backward<Value>, swiglu<Value>,         swiglu_backward<Value>,
+    rope<Value>,     softmax_sums<Value>,      logit_gradients<Value>};
+
+std::tuple<RowKernels<float>, RowKernels<Bf16>> kernels() {
+  return {kKernels<float>, kKernels<Bf16>};
 }
 
 }  // namespace
@@ -141,37 +125,10 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace farspan::kernel {
 
-HWY_EXPORT(rms_norm);
-HWY_EXPORT(rms_norm_backward);
-HWY_EXPORT(swiglu);
-HWY_EXPORT(swiglu_backward);
-HWY_EXPORT(apply_rope);
-HWY_EXPORT(exponentiate);
+HWY_EXPORT(kernels);
 
-float rms_norm(const float* in, const float* weight, float epsilon, int64_t size, float* out) {
-  return HWY_DYNAMIC_DISPATCH(rms_norm)(in, weight, epsilon, size, out);
-}
-
-void rms_norm_backward(const float* in, const float* weight, float rstd, const float* grad_out,
-                       int64_t size, float* grad_in, float* grad_weight) {
-  HWY_DYNAMIC_DISPATCH(rms_norm_backward)(in, weight, rstd, grad_out, size, grad_in, grad_weight);
-}
-
-void swiglu(const float* in, int64_t size, float* out) {
-  HWY_DYNAMIC_DISPATCH(swiglu)(in, size, out);
-}
-
-void swiglu_backward(const float* in, const float* grad_out, int64_t size, float* grad_in) {
-  HWY_DYNAMIC_DISPATCH(swiglu_backward)(in, grad_out, size, grad_in);
-}
-
-void apply_rope(const float* in, const float* cosines, const float* sines, float sign,
-                int64_t heads, int64_t half_dim, float* out) {
-  HWY_DYNAMIC_DISPATCH(apply_rope)(in, cosines, sines, sign, heads, half_dim, out);
-}
-
-Exponentials exponentiate(float* logits, int64_t size) {
-  return HWY_DYNAMIC_DISPATCH(exponentiate)(logits, size);
+std::tuple<RowKernels<float>, RowKernels<Bf16>> all_row_kernels() {
+  return HWY_DYNAMIC_DISPATCH(kernels)();
 }
 
 }  // namespace farspan::kernel

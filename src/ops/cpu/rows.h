@@ -1,30 +1,41 @@
 #pragma once
 
-#include <cstdint>
+#include <tuple>
 
-// Fused fp32 CPU kernels for one token's values, dispatched to the processor's widest SIMD target.
-// Other dtypes and devices use ATen operators instead; the results agree up to rounding.
+#include "ops/formulas/matrix.h"
+
+// Fused CPU kernels for one token's values, on the processor's widest SIMD target.
 namespace farspan::kernel {
 
-// RMSNorm: out = in * rstd * weight. Returns rstd, which is 1 / sqrt(mean(in^2) + epsilon).
-float rms_norm(const float* in, const float* weight, float epsilon, int64_t size, float* out);
-// Writes `grad_in`, and accumulates into `grad_weight`.
-void rms_norm_backward(const float* in, const float* weight, float rstd, const float* grad_out,
-                       int64_t size, float* grad_in, float* grad_weight);
-
-// `in` and `grad_in` hold `size` values of the gate projection, then `size` of the up projection.
-void swiglu(const float* in, int64_t size, float* out);
-void swiglu_backward(const float* in, const float* grad_out, int64_t size, float* grad_in);
-
-// Applies RoPE: rotates each pair (in[i], in[i + half_dim]) of each head by its angle times `sign`.
-void apply_rope(const float* in, const float* cosines, const float* sines, float sign,
-                int64_t heads, int64_t half_dim, float* out);
-
-// Replaces each logit by exp(logit - largest). The sum is NaN if any logit is not finite.
-struct Exponentials {
+struct SoftmaxSums {
   float largest;
-  float sum;
+  float sum;  // of exp(logit - largest); NaN if any logit is not finite
+  float target_logit;
 };
-Exponentials exponentiate(float* logits, int64_t size);
+
+template <typename Value>
+struct RowKernels {
+  // RMSNorm: out = in * rstd * weight. Returns rstd, which is 1 / sqrt(mean(in^2) + epsilon).
+  float (*rms_norm)(const Value* in, const Value* weight, float epsilon, int64_t size, Value* out);
+  // Writes `grad_in`, and accumulates into `grad_weight`.
+  void (*rms_norm_backward)(const Value* in, const Value* weight, float rstd, const Value* grad_out,
+                            int64_t size, Value* grad_in, float* grad_weight);
+
+  // The rest are described in ops/kernels.h.
+  void (*swiglu)(const Value* in, int64_t size, Value* out);
+  void (*swiglu_backward)(const Value* in, const Value* grad_out, int64_t size, Value* grad_in);
+  void (*rope)(const Value* in, const Value* cosines, const Value* sines, float sign, int64_t heads,
+               int64_t half_dim, Value* out);
+  SoftmaxSums (*softmax_sums)(const Value* logits, int64_t size, int64_t target);
+  void (*logit_gradients)(Value* logits, int64_t size, int64_t target, float largest, float factor,
+                          float scale);
+};
+
+std::tuple<RowKernels<float>, RowKernels<Bf16>> all_row_kernels();
+
+template <typename Value>
+RowKernels<Value> row_kernels() {
+  return std::get<RowKernels<Value>>(all_row_kernels());
+}
 
 }  // namespace farspan::kernel
