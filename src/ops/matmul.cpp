@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "ops/bf16_gradient.h"
 
 // libtorch exports its oneDNN matmul, but ships no header for it. Null if a release drops it.
 namespace at::native {
@@ -62,9 +63,10 @@ void matmul_into(const at::Tensor& out, const at::Tensor& left, const at::Tensor
     at::mm_out(result, left, right);
   } else if (left.scalar_type() == at::kFloat) {
     out.addmm_(left, right);
-  } else {
-    // addmm_ cannot accumulate a 16-bit matmul into fp32. On a CPU, the result is rounded first.
-    out.add_(out.is_cuda() ? at::mm(left, right, at::kFloat) : at::mm(left, right));
+  } else if (!out.is_cpu()) {
+    at::addmm_out(result, out, left, right, at::kFloat);
+  } else if (!try_add_bf16_gradient(out, left.t(), right)) {
+    matmul_into(out, left.to(at::kFloat), right.to(at::kFloat), /*add=*/true);
   }
 }
 
