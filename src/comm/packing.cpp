@@ -1,13 +1,10 @@
 #include "comm/packing.h"
 
 #include <ATen/ATen.h>
-#include <ATen/CPUGeneratorImpl.h>
 
 #include <cstring>
 
-#include "base/error.h"
 #include "comm/flat_codec.h"
-#include "comm/gpu_codec.h"
 #include "comm/token_codec.h"
 
 namespace farspan {
@@ -88,32 +85,6 @@ void unpack(const at::Tensor& bytes, const Incoming& in) {
     in.values.add_(received.to(in.values.device()));
   } else {
     in.values.copy_(received);
-  }
-}
-
-void check_gpu_codecs(c10::Device device) {
-  if (device.is_cpu() || !gpu::has_kernels()) return;
-  // One block at each magnitude from subnormal to nearly infinite; the last block is partial.
-  const at::Tensor magnitudes = at::arange(-150, 126, at::kDouble).exp2().unsqueeze(1);
-  const at::Tensor values =
-      (at::rand({magnitudes.size(0), kBlockValues}, at::detail::createCPUGenerator(1)).sub(0.5) *
-       magnitudes)
-          .to(at::kFloat)
-          .flatten()
-          .slice(0, 0, -3);
-  for (const Wire wire : {Wire::kBf16, Wire::kFp8, Wire::kInt8, Wire::kInt4}) {
-    const auto round_trip_on = [&](c10::Device where) {
-      const at::Tensor sums = values.to(where, false, /*copy=*/true);
-      const at::Tensor bytes = sums.new_empty({encoded_bytes(wire, sums.numel())}, at::kByte);
-      pack(sums, {wire}, bytes);
-      unpack(bytes, {.values = sums, .encoding = wire, .add = true});
-      return at::cat({bytes, sums.view(at::kByte)}).cpu();
-    };
-    if (round_trip_on(device).equal(round_trip_on(c10::kCPU))) continue;
-    throw Error(
-        "the {} kernels on {} give different bytes from the CPU kernels; build Farspan with "
-        "another CUDA toolkit, or with -DFARSPAN_CUDA=OFF",
-        wire_name(wire), device.str());
   }
 }
 

@@ -11,7 +11,4 @@ int64_t payload_bytes(Encoding encoding, at::ScalarType dtype, at::IntArrayRef s
 void pack(const at::Tensor& values, const CodecSpec& codec, const at::Tensor& bytes);
 void unpack(const at::Tensor& bytes, const Incoming& in);
 
-// Throws Error unless the GPU's codec kernels give the same bytes and values as the CPU's.
-void check_gpu_codecs(c10::Device device);
-
 }  // namespace farspan

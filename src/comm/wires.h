@@ -28,7 +28,7 @@ class WireStats {
   void add(SquaredError sample);
   // The error and the signal, on a GPU. They are read only by take(), to avoid a device sync.
   void add(const at::Tensor& sample);
-  // For errors that cost a pass to measure: true for the first message after take(), and then now
+  // For errors that are costly to measure: true for the first message after take(), and then now
   // and again. The period is prime, so that it meets every kind of message in a layer.
   bool wants_sample() { return messages_++ % 7 == 0; }
   // The sums since the last call.

@@ -7,7 +7,7 @@
 #include <sstream>
 
 #include "base/error.h"
-#include "comm/gpu_codec.h"
+#include "ops/kernels.h"
 #include "sites/link_gateway.h"
 
 namespace farspan {
@@ -31,7 +31,7 @@ class SplitSite : public Site {
         mirror_(pairs_saves() ? std::make_unique<Mirror>(peer, terms.half_byte_limit) : nullptr) {}
 
   GatewayFactory gateways(const std::shared_ptr<WireStats>& stats) const override {
-    if (!context().device().is_cpu()) gpu::check_wire(encoding_.wire);
+    Kernels::on(context().device()).check_wire(encoding_.wire);
     return std::bind_front(make_link_gateway, peer_,
                            CodecSpec{encoding_.wire, stats, encoding_.by_token});
   }

@@ -2,54 +2,24 @@
 
 #include <gtest/gtest.h>
 
-#include <barrier>
-#include <thread>
-
+#include "codec/host_warp.h"
 #include "codec/support.h"
 #include "ops/codec/plain.h"
 
-// Runs the body of the CUDA kernels on the CPU, with one thread per lane.
 namespace farspan::codec_test {
 namespace {
-
-struct HostWarp {
-  int lane;
-  std::array<uint32_t, warp::kLanes>& registers;
-  std::barrier<>& barrier;
-
-  uint32_t shuffle_xor(uint32_t bits, int distance) const {
-    registers[lane] = bits;
-    barrier.arrive_and_wait();
-    const uint32_t other = registers[lane ^ distance];
-    barrier.arrive_and_wait();
-    return other;
-  }
-};
-
-template <typename Body>
-void on_each_block(int64_t count, const Body& body) {
-  std::array<uint32_t, warp::kLanes> registers{};
-  std::barrier<> barrier(warp::kLanes);
-  std::vector<std::jthread> threads;
-  threads.reserve(warp::kLanes);
-  for (int lane = 0; lane < warp::kLanes; ++lane) {
-    threads.emplace_back([&, lane] {
-      HostWarp host_warp{lane, registers, barrier};
-      for (int64_t block = 0; block * kBlockValues < count; ++block) body(host_warp, block);
-    });
-  }
-}
 
 // The buffers have margins, which are compared too.
 template <Wire Kind>
 void expect_matches_reference(const std::vector<float>& source, size_t offset) {
   const std::span<const float> values = std::span(source).subspan(offset);
   const int64_t count = std::ssize(values);
+  const int64_t blocks = (count + kBlockValues - 1) / kBlockValues;
   std::vector<std::byte> expected_bytes(encoded_bytes(Kind, count) + 16, std::byte{0xA5});
   std::vector<std::byte> bytes = expected_bytes;
   auto* raw = reinterpret_cast<uint8_t*>(bytes.data());
   plain::encode(Kind, values, expected_bytes.data());
-  on_each_block(count, [&](HostWarp& host_warp, int64_t block) {
+  on_each_item(blocks, [&](HostWarp& host_warp, int64_t block) {
     warp::encode_block<Kind>(host_warp, block, values.data(), count, raw);
   });
   ASSERT_EQ(bytes, expected_bytes);
@@ -58,7 +28,7 @@ void expect_matches_reference(const std::vector<float>& source, size_t offset) {
     std::vector<float> sums = expected_sums;
     (add ? plain::decode_add : plain::decode)(Kind, bytes.data(),
                                               {&expected_sums[offset], values.size()});
-    on_each_block(count, [&](HostWarp& host_warp, int64_t block) {
+    on_each_item(blocks, [&](HostWarp& host_warp, int64_t block) {
       warp::decode_block<Kind>(host_warp, block, raw, &sums[offset], count, add);
     });
     ASSERT_EQ(bits_of(sums), bits_of(expected_sums));

@@ -174,8 +174,8 @@ TEST(VocabularyParallel, EmbeddingAndLossMatchPyTorchOnAnUnevenSplit) {
   }
 }
 
-TEST(VocabularyParallel, ACpuAndAGpuTakeTheLossInEqualChunks) {
-  constexpr int64_t kTokens = 700;  // one chunk for a GPU alone, and three for a CPU
+TEST(VocabularyParallel, TheLossIsTakenInChunksOfTokens) {
+  constexpr int64_t kTokens = 700;  // three chunks
   const Named full_weights{{"head", noise({20, 8}, 0).requires_grad_()}};
   const at::Tensor hidden = noise({kTokens, 8}, 1);
   const at::Tensor targets = at::arange(kTokens) % 20;
@@ -184,10 +184,7 @@ TEST(VocabularyParallel, ACpuAndAGpuTakeTheLossInEqualChunks) {
                               kTokens;
   expected.backward();
   Cluster(2).run([&](const Rank& rank) {
-    const int64_t agreed = agree_on_logit_tokens(rank.world, /*on_gpu=*/rank.index == 1);
-    EXPECT_EQ(agreed, logit_tokens(/*on_gpu=*/false));
-    EXPECT_EQ(agree_on_logit_tokens(rank.world, /*on_gpu=*/true), logit_tokens(/*on_gpu=*/true));
-    TensorParallelGroup group({rank.context, rank.world}, {.logit_tokens = agreed});
+    TensorParallelGroup group({rank.context, rank.world}, {.logit_tokens = 256});
     const auto head = split_parameter(group, full_weights, "head", 0);
     expect_unit_gradients({head.get()}, full_weights, [&] {
       const at::Tensor loss = cross_entropy(

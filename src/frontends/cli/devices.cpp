@@ -3,8 +3,9 @@
 #include <ATen/ATen.h>
 #include <ATen/DeviceAccelerator.h>
 
+#include "base/console.h"
 #include "base/error.h"
-#include "comm/packing.h"
+#include "ops/kernel_check.h"
 
 namespace farspan {
 
@@ -44,8 +45,15 @@ c10::Device open_device(const Options& options, int local_rank) {
                            static_cast<c10::DeviceIndex>(local_rank % at::getNumGPUs()));
   at::accelerator::setDeviceIndex(device.index());
   if (options.dtype != "fp32") check_bf16_matmul(device);
-  check_gpu_codecs(device);
+  check_kernels(device);
+  if (const std::string& reason = Kernels::on(device).why_plain(); !reason.empty())
+    Console(local_rank != 0)
+        .warn("Farspan is slower on this GPU than it could be, since " + reason);
   return device;
+}
+
+void expect_many_attention_shapes() {
+  at::globalContext().setSDPUseCuDNN(false);
 }
 
 }  // namespace farspan

@@ -13,4 +13,7 @@ void resolve_device(Options& options);
 // The device of a host's `local_rank`-th rank. A GPU is made current, and its kernels are checked.
 c10::Device open_device(const Options& options, int local_rank);
 
+// Keeps SDPA from choosing cuDNN, which builds a plan for each new shape.
+void expect_many_attention_shapes();
+
 }  // namespace farspan

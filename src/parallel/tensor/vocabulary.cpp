@@ -1,19 +1,16 @@
 #include "parallel/tensor/vocabulary.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 
-#include <algorithm>
-#include <cmath>
 #include <utility>
 
-#include "base/error.h"
-#include "comm/collectives.h"
 #include "ops/autograd.h"
-#include "ops/cpu/rows.h"
+#include "ops/kernels.h"
 #include "ops/matmul.h"
 
 namespace farspan {
@@ -26,11 +23,17 @@ struct LocalTokens {
   at::Tensor rows;
 };
 
-// Token ids stay on the CPU, so that counting them never syncs a GPU.
+// Each token's row of the weight, or -1 if this rank does not have it. Token ids stay on the CPU,
+// so that counting them never syncs a GPU.
+at::Tensor local_rows(const Parameter& weight, const at::Tensor& tokens) {
+  const at::Tensor rows = tokens - weight.pieces().front().region.corner[0];
+  return rows.masked_fill_(rows.ge(weight.shape()[0]), -1).clamp_min_(-1);
+}
+
 LocalTokens find_local(const Parameter& weight, const at::Tensor& tokens, c10::Device device,
                        std::optional<int64_t> except = std::nullopt) {
-  const at::Tensor rows = tokens - weight.pieces().front().region.corner[0];
-  at::Tensor here = rows.ge(0).logical_and_(rows.lt(weight.shape()[0]));
+  const at::Tensor rows = local_rows(weight, tokens);
+  const at::Tensor here = rows.ge(0);
   if (except) here.logical_and_(tokens.ne(*except));
   const at::Tensor positions = here.nonzero().flatten();
   return {upload(positions, device), upload(rows.index_select(0, positions), device)};
@@ -39,67 +42,46 @@ LocalTokens find_local(const Parameter& weight, const at::Tensor& tokens, c10::D
 // The softmax of some tokens, over this rank's part of the vocabulary.
 struct PartialSoftmax {
   at::Tensor positions;  // of the tokens, in the micro-batch
+  at::Tensor targets;    // each token's row of the weight, or -1 if another rank has it
   at::Tensor input;
-  LocalTokens targets;
-  at::Tensor weights;     // exp(logit - this rank's largest), fp32
-  at::Tensor statistics;  // [rank, 3, row]: largest logit, sum of weights, the target's logit
+  at::Tensor logits;
+  at::Tensor sums;  // by rank; see Kernels::softmax_sums()
   Work shared;
 };
-
-// Replaces logits by exp(logit - its row's largest).
-void exponentiate(const at::Tensor& logits, const at::Tensor& largest, const at::Tensor& sums) {
-  if (!can_use_cpu_kernels(logits)) {
-    sums.copy_(logits.sub_(largest.copy_(logits.amax(1)).unsqueeze(1)).exp_().sum(1));
-    return;
-  }
-  for_each_row(logits.size(0), [&](int64_t row) {
-    const kernel::Exponentials found = kernel::exponentiate(row_of(logits, row), logits.size(1));
-    *row_of(largest, row) = found.largest;
-    *row_of(sums, row) = found.sum;
-  });
-}
 
 PartialSoftmax start_softmax(TensorParallelGroup& group, const Parameter& weight,
                              const at::Tensor& hidden, const at::Tensor& targets,
                              const at::Tensor& positions) {
-  PartialSoftmax part{upload(positions, hidden.device()),
-                      {},
-                      find_local(weight, targets.index_select(0, positions), hidden.device())};
+  const at::Tensor rows = local_rows(weight, targets.index_select(0, positions));
+  PartialSoftmax part{upload(positions, hidden.device()), upload(rows, hidden.device())};
   part.input = hidden.index_select(0, part.positions);
-  part.weights = matmul_new(part.input, weight.value().t()).to(at::kFloat);
-  const at::Tensor own = part.weights.new_zeros({3, positions.numel()});
-  own[2].index_copy_(0, part.targets.positions,
-                     part.weights.index({part.targets.positions, part.targets.rows}));
-  exponentiate(part.weights, own[0], own[1]);
-  part.statistics = own.new_empty({group.size(), 3, positions.numel()});
-  part.shared = group.start_all_gather_exact(own, part.statistics);
+  part.logits = matmul_new(part.input, weight.value().t());
+  const at::Tensor own = hidden.new_empty({3, positions.numel()}, at::kFloat);
+  Kernels::on(hidden.device()).softmax_sums(part.logits, part.targets, own);
+  part.sums = own.new_empty({group.size(), 3, positions.numel()});
+  part.shared = group.start_all_gather_exact(own, part.sums);
   return part;
 }
 
 // Returns the tokens' summed loss. If `hidden_gradient` is defined, it also computes the gradients.
-at::Tensor finish_softmax(const PartialSoftmax& part, int rank, const Parameter& weight,
-                          double scale, const at::Tensor& hidden_gradient) {
+at::Tensor finish_softmax(const PartialSoftmax& part, const Parameter& weight, double scale,
+                          const at::Tensor& hidden_gradient) {
   part.shared.wait();
-  const at::Tensor largest = part.statistics.select(1, 0).amax(0);
-  const at::Tensor factors = (part.statistics.select(1, 0) - largest).exp_();
-  const at::Tensor total = (part.statistics.select(1, 1) * factors).sum(0);
+  const at::Tensor largest = part.sums.select(1, 0).amax(0);
+  const at::Tensor factors = (part.sums.select(1, 0) - largest).exp_();
+  const at::Tensor total = (part.sums.select(1, 1) * factors).sum(0);
   if (hidden_gradient.defined()) {
-    at::Tensor gradient = part.weights.mul_((factors[rank] / total).mul_(scale).unsqueeze(1));
-    gradient.index_put_({part.targets.positions, part.targets.rows},
-                        gradient.index({part.targets.positions, part.targets.rows}) - scale);
-    gradient = gradient.to(part.input.scalar_type());
+    const at::Tensor& gradient = part.logits;
+    Kernels::on(gradient.device())
+        .logit_gradients(gradient, part.targets, largest, total.reciprocal().mul_(scale),
+                         static_cast<float>(scale));
     hidden_gradient.index_copy_(0, part.positions, matmul_new(gradient, weight.value()));
     if (weight.trainable()) matmul_into(weight.gradient(), gradient.t(), part.input, /*add=*/true);
   }
-  return (largest - part.statistics.select(1, 2).sum(0) + total.log()).sum(at::kDouble);
+  return (largest - part.sums.select(1, 2).sum(0) + total.log()).sum(at::kDouble);
 }
 
 }  // namespace
-
-int64_t agree_on_logit_tokens(const Group& tp, bool on_gpu) {
-  return std::llround(
-      std::ranges::min(all_gather_numbers(tp, {static_cast<double>(logit_tokens(on_gpu))}))[0]);
-}
 
 at::Tensor embed(TensorParallelGroup& group, const Parameter& weight, const at::Tensor& tokens,
                  std::optional<int64_t> padding) {
@@ -129,9 +111,9 @@ at::Tensor cross_entropy(TensorParallelGroup& group, const Parameter& weight,
                          const at::Tensor& hidden, const at::Tensor& targets, double scale) {
   const bool learning = c10::GradMode::is_enabled();
   const auto backward = [](const Tensors& saved, const Tensors& gradients) {
-    if (gradients[0].is_cpu() && gradients[0].item<double>() != 1) {
-      throw Error("the loss took its gradients already, and cannot be scaled afterwards");
-    }
+    // A GPU checks this when it gets there, so that the thread need not wait.
+    at::_assert_async(gradients[0].eq(1),
+                      "the loss took its gradients already, and cannot be scaled afterwards");
     return Tensors{saved[0]};
   };
   return differentiable({hidden, weight.value()}, [&] {
@@ -145,7 +127,7 @@ at::Tensor cross_entropy(TensorParallelGroup& group, const Parameter& weight,
     // The all-gather of one chunk's statistics overlaps with the next chunk's matmul.
     std::optional<PartialSoftmax> open;
     const auto close = [&](const std::optional<PartialSoftmax>& part) {
-      if (part) loss.add_(finish_softmax(*part, group.rank(), weight, scale, hidden_gradient));
+      if (part) loss.add_(finish_softmax(*part, weight, scale, hidden_gradient));
     };
     const int64_t chunk_tokens = group.settings().logit_tokens;
     for (int64_t first = 0; first < supervised.numel(); first += chunk_tokens) {

@@ -15,14 +15,6 @@ namespace farspan {
 at::Tensor embed(TensorParallelGroup& group, const Parameter& weight, const at::Tensor& tokens,
                  std::optional<int64_t> padding);
 
-// How many tokens have logits at once: enough for efficient matmuls.
-constexpr int64_t logit_tokens(bool on_gpu) {
-  return on_gpu ? 4096 : 256;
-}
-
-// Collective. The count that suits every rank of a group, which may mix CPUs and GPUs.
-int64_t agree_on_logit_tokens(const Group& tp, bool on_gpu);
-
 // `scale` times the summed cross-entropy of the `targets` that are not negative, on every rank.
 // `hidden` is this rank's tokens. Logits exist only for a chunk of tokens at a time, so the
 // gradients are computed in forward: the weight's is added at once, and backward must start from
