@@ -133,6 +133,7 @@ void run_generate(Options options, Host& host) {
   }
 
   const auto seed = static_cast<uint64_t>(options.seed);
+  expect_many_attention_shapes();
   Generator generator(model, seed,
                       at::dtype(compute_dtype(options)).device(open_device(options, 0)));
   Sampling sampling{options.temperature, options.top_p, seed};

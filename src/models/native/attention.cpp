@@ -1,10 +1,9 @@
 #include "models/native/attention.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/mul.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/tensor.h>
@@ -18,28 +17,16 @@
 #include "models/native/cpu_attention.h"
 #include "models/native/dropout.h"
 #include "ops/autograd.h"
-#include "ops/cpu/rows.h"
-#include "ops/matmul.h"
+#include "ops/kernels.h"
+#include "ops/views.h"
 
 namespace farspan {
 namespace {
 
-// Rotates each pair (x[i], x[i + head_dim / 2]) by its RoPE angle, or back if `sign` is -1.
 at::Tensor apply_rope(const at::Tensor& heads, const at::Tensor& cosines, const at::Tensor& sines,
-                      double sign) {
-  const at::Tensor result = at::empty(heads.sizes(), heads.options());
-  if (can_use_cpu_kernels(heads)) {
-    for_each_row(heads.size(0), [&](int64_t token) {
-      kernel::apply_rope(row_of(heads, token), row_of(cosines, token), row_of(sines, token),
-                         static_cast<float>(sign), heads.size(1), heads.size(2) / 2,
-                         row_of(result, token));
-    });
-    return result;
-  }
-  const Tensors in = heads.chunk(2, -1);
-  Tensors out = result.chunk(2, -1);
-  at::mul_out(out[0], in[0], cosines).addcmul_(in[1], sines, -sign);
-  at::mul_out(out[1], in[1], cosines).addcmul_(in[0], sines, sign);
+                      float sign) {
+  const at::Tensor result = heads.new_empty(heads.sizes());
+  Kernels::on(heads.device()).rope(heads, cosines, sines, sign, result);
   return result;
 }
 
@@ -72,7 +59,7 @@ at::Tensor attend_sdpa(const at::Tensor& queries, const at::Tensor& keys, const 
   const bool is_causal = queries.size(2) == keys.size(2) && (window == 0 || window >= keys.size(2));
   // The fused GPU kernel that handles masks and fp32 does not support GQA, and the unfused fallback
   // saves all scores for backward. So the KV heads are repeated in those cases.
-  const bool expand_kv = queries.is_cuda() && (!is_causal || queries.scalar_type() == at::kFloat);
+  const bool expand_kv = !queries.is_cpu() && (!is_causal || queries.scalar_type() == at::kFloat);
   return at::scaled_dot_product_attention(
       queries, expand_kv ? repeat_kv(keys, queries) : keys,
       expand_kv ? repeat_kv(values, queries) : values,
@@ -153,6 +140,28 @@ at::Tensor attend_through_aten(const at::Tensor& queries, const at::Tensor& keys
   return results.size() == 1 ? results[0] : at::cat(results);
 }
 
+// SDPA takes one call for each length, and a dense mask for a window. On recent GPUs it also has
+// cuDNN build a plan for each new shape. That pays only for several samples of one length, which
+// come from text that is cut evenly, and so come again.
+bool suits_flash_attention(const at::Tensor& queries, const PackedBatch& packing, int64_t window) {
+  constexpr int64_t kMostHeadDim = 192;  // for which every GPU has a backward
+  if (queries.scalar_type() != at::kBFloat16 || queries.size(2) % 8 != 0 ||
+      queries.size(2) > kMostHeadDim)
+    return false;
+  const auto [shortest, longest] = std::ranges::minmax(packing.lengths);
+  return packing.lengths.size() == 1 || shortest != longest || (window > 0 && window < longest);
+}
+
+// FlashAttention's variable-length form, which takes all samples in one call.
+at::Tensor attend_packed(const Tensors& in, const PackedBatch& packing, int64_t window) {
+  const int64_t longest = std::ranges::max(packing.lengths);
+  const auto reach = [&](int64_t keys) { return window > 0 ? std::optional(keys) : std::nullopt; };
+  return std::get<0>(at::_flash_attention_forward(
+      in[0], in[1], in[2], packing.boundaries, packing.boundaries, longest, longest,
+      /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false, /*scale=*/std::nullopt,
+      /*window_size_left=*/reach(window - 1), /*window_size_right=*/reach(0)));
+}
+
 }  // namespace
 
 at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,
@@ -162,9 +171,12 @@ at::Tensor attend(const at::Tensor& queries, const at::Tensor& keys, const at::T
       // Cloned, or backward would keep alive the pre-RoPE queries and keys in the same storage.
       packing.cosines.defined() ? values.clone(at::MemoryFormat::Contiguous) : values};
   if (packing.keys.empty()) dropout_probability = 0;
-  if (dropout_probability == 0 && packing.cache == nullptr &&
-      std::ranges::all_of(in, can_use_cpu_kernels))
-    return attend_on_cpu(in[0], in[1], in[2], packing.lengths, place.window).flatten(1);
+  if (dropout_probability == 0 && packing.cache == nullptr) {
+    if (queries.is_cpu() && std::ranges::all_of(in, suits_kernels))
+      return attend_on_cpu(in[0], in[1], in[2], packing.lengths, place.window).flatten(1);
+    if (!queries.is_cpu() && suits_flash_attention(queries, packing, place.window))
+      return attend_packed(in, packing, place.window).flatten(1);
+  }
   return attend_through_aten(in[0], in[1], in[2], packing, dropout_probability, place);
 }
 

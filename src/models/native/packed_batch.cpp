@@ -12,12 +12,15 @@ PackedBatch::PackedBatch(const ModelConfig& config, std::vector<int64_t> sample_
                          KvCache* past)
     : lengths(std::move(sample_lengths)), keys(std::move(sample_keys)), cache(past) {
   std::vector<int64_t> position_ids;
+  std::vector<int32_t> ends{0};
   for (const int64_t length : lengths) {
     for (int64_t i = 0; i < length; ++i)
       position_ids.push_back(i + (cache != nullptr ? cache->tokens : 0));
+    ends.push_back(static_cast<int32_t>(position_ids.size()));
   }
   tokens = std::ssize(position_ids);
   positions = upload(at::tensor(position_ids), options.device());
+  boundaries = upload(at::tensor(ends), options.device());
   if (config.rope_frequencies.empty()) return;
   const at::Tensor angles =
       positions.view({-1, 1, 1}) * upload(at::tensor(config.rope_frequencies), options.device());

@@ -23,8 +23,9 @@ struct PackedBatch {
   std::vector<uint64_t> keys;    // each sample's RNG key; empty means no dropout
   KvCache* cache;                // or null
   int64_t tokens = 0;
-  at::Tensor positions;  // [token]
-  at::Tensor cosines;    // [token, 1, head_dim / 2], for RoPE
+  at::Tensor positions;   // [token]
+  at::Tensor boundaries;  // [sample + 1], int32: each sample's first token, and then the end
+  at::Tensor cosines;     // [token, 1, head_dim / 2], for RoPE
   at::Tensor sines;
 
   PackedBatch(const ModelConfig& config, std::vector<int64_t> sample_lengths,
