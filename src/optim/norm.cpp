@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 namespace farspan {
 namespace {
@@ -39,16 +40,41 @@ void add_run_norms(const at::Tensor& values, double p, Tensors& norms) {
   add(values.slice(0, runs * kNormRun).unsqueeze(0));
 }
 
+// Joins the flat tensors that follow each other in memory, as most of a bucket's do.
+Tensors join_adjacent(const Tensors& parts) {
+  Tensors joined;
+  std::map<const void*, size_t> ending_at;
+  for (const at::Tensor& part : parts) {
+    const auto before = ending_at.find(part.const_data_ptr());
+    size_t index = joined.size();
+    if (before != ending_at.end() && joined[before->second].is_alias_of(part)) {
+      index = before->second;
+      ending_at.erase(before);
+      joined[index] = joined[index].as_strided({joined[index].numel() + part.numel()}, {1});
+    } else {
+      joined.push_back(part);
+    }
+    ending_at[part.const_data_ptr<float>() + part.numel()] = index;
+  }
+  return joined;
+}
+
 }  // namespace
 
 double local_norm(const std::vector<LocalGradient>& gradients, double p) {
   Tensors norms;
+  Tensors fp32_parts;
   for (const LocalGradient& gradient : gradients) {
     if (!gradient.values.defined() || !gradient.first_tp_copy) continue;
-    const Interval part = even_part(gradient.values.numel(), gradient.dp_copies, gradient.dp_copy);
-    add_run_norms(gradient.values.flatten().narrow(0, part.start, part.length).to(at::kFloat), p,
-                  norms);
+    const Interval own = even_part(gradient.values.numel(), gradient.dp_copies, gradient.dp_copy);
+    const at::Tensor part = gradient.values.flatten().narrow(0, own.start, own.length);
+    if (part.scalar_type() == at::kFloat && part.is_contiguous() && part.numel() > 0) {
+      fp32_parts.push_back(part);
+    } else {
+      add_run_norms(part.to(at::kFloat), p, norms);
+    }
   }
+  for (const at::Tensor& values : join_adjacent(fp32_parts)) add_run_norms(values, p, norms);
   return norms.empty() ? 0 : scaled_norms(at::cat(norms).unsqueeze(0), p).item<double>();
 }
 
@@ -57,9 +83,6 @@ double local_norm(const ShardedModel& model, double p) {
   std::vector<LocalGradient> gradients;
   for (const Slice& slice : model.slices())
     gradients.push_back({slice.counted, slice.piece.tp_replicas.first == mesh.tp.rank()});
-  // A GPU may still be waiting for other ranks' collectives, which is no stall of this rank's.
-  std::optional<Activity::Waiting> waiting;
-  if (!mesh.context.device().is_cpu()) waiting.emplace(*mesh.context.activity());
   return local_norm(gradients, p);
 }
 

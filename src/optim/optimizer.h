@@ -4,25 +4,11 @@
 #include <map>
 #include <vector>
 
+#include "optim/update_rule.h"
 #include "parallel/zero/sharded_model.h"
 #include "parallel/zero/state_part.h"
 
 namespace farspan {
-
-struct OptimizerSpec {
-  enum class Kind : uint8_t { kAdamW, kSgd };
-  Kind kind = Kind::kAdamW;
-  double weight_decay = 0;  // skips tensors of fewer than two dimensions
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double epsilon = 1e-8;
-};
-
-struct OptimizerStep {
-  double learning_rate = 0;
-  double grad_scale = 1;  // multiplies each gradient, which is how it is clipped
-  int64_t update = 1;     // counts from 1
-};
 
 // AdamW or SGD on the fp32 master weights of this rank's shard.
 class Optimizer {
@@ -39,6 +25,8 @@ class Optimizer {
   int64_t state_bytes() const;
 
  private:
+  UpdatedTensor tensors_of(size_t slice) const;
+
   ShardedModel& model_;
   OptimizerSpec spec_;
   // By slice; undefined where there are none.

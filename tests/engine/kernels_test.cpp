@@ -1,15 +1,18 @@
 #include <hwy/targets.h>
 
 #include "base/hash.h"
+#include "codec/host_warp.h"
 #include "engine/support.h"
+#include "format/support.h"
 #include "models/native/attention.h"
 #include "models/native/dropout.h"
 #include "models/native/pointwise.h"
 #include "ops/codec/codec.h"
-#include "ops/cpu/rows.h"
+#include "ops/cuda/warp_kernels.h"
+#include "ops/kernel_check.h"
 #include "ops/matmul.h"
 
-// The fused kernels on every SIMD target, against ATen in fp64.
+// The fused kernels on every SIMD target, in fp32 and bf16, against ATen in fp64.
 namespace farspan {
 namespace {
 
@@ -20,20 +23,22 @@ class EveryKernelTarget : public testing::TestWithParam<int64_t> {
 
   using Function = std::function<at::Tensor(const Tensors&)>;
 
+  // The inputs are bf16 values, so that every dtype starts from the same ones.
   static void expect_agreement(const Tensors& inputs, const Function& fused,
                                const Function& reference) {
-    std::array<Tensors, 2> results;
-    for (const bool fp64 : {false, true}) {
+    const auto results_in = [&](at::ScalarType dtype) {
       Tensors leaves;
       for (const at::Tensor& input : inputs)
-        leaves.push_back(input.to(fp64 ? at::kDouble : at::kFloat).clone().requires_grad_());
-      const at::Tensor output = (fp64 ? reference : fused)(leaves);
-      output.backward(noise(output.sizes().vec(), 9).to(output.dtype()));
-      results[fp64 ? 1 : 0] = {output.detach()};
-      for (const at::Tensor& leaf : leaves) results[fp64 ? 1 : 0].push_back(leaf.grad());
-    }
-    for (size_t i = 0; i < results[0].size(); ++i)
-      EXPECT_TRUE(agree(results[0][i], results[1][i])) << i;
+        leaves.push_back(input.to(at::kBFloat16).to(dtype).requires_grad_());
+      const at::Tensor output = (dtype == at::kDouble ? reference : fused)(leaves);
+      output.backward(noise(output.sizes().vec(), 9).to(at::kBFloat16).to(dtype));
+      Named results{{"output", output.detach()}};
+      for (size_t i = 0; i < leaves.size(); ++i) results[std::to_string(i)] = leaves[i].grad();
+      return results;
+    };
+    const Named expected = results_in(at::kDouble);
+    EXPECT_TRUE(agree(results_in(at::kFloat), expected));
+    EXPECT_TRUE(agree(results_in(at::kBFloat16), expected, 4 * kBf16Rounding));
   }
 };
 
@@ -83,30 +88,97 @@ TEST_P(EveryKernelTarget, GroupedQueryAttentionAtAnyLengthHeadDimAndWindow) {
 }
 
 TEST_P(EveryKernelTarget, AttentionPropagatesNanCausallyAndNotToTheNextCall) {
-  const at::Tensor finite = noise({40, 1, 8}, 4);
-  const auto attention = [&](const at::Tensor& keys) {
-    return attend(finite, keys, finite, PackedBatch({}, {40}, {}, finite.options()), 0, {});
-  };
-  const at::Tensor before = attention(finite);
-  const at::Tensor with_nan = finite.clone();
-  with_nan[35][0][2] = NAN;
-  const at::Tensor result = attention(with_nan);
-  EXPECT_TRUE(result.slice(0, 0, 35).equal(before.slice(0, 0, 35)));
-  EXPECT_TRUE(result.slice(0, 35).isnan().all().item<bool>());
-  EXPECT_TRUE(attention(finite).equal(before));
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    const at::Tensor finite = noise({40, 1, 8}, 4).to(dtype);
+    const auto attention = [&](const at::Tensor& keys) {
+      return attend(finite, keys, finite, PackedBatch({}, {40}, {}, finite.options()), 0, {});
+    };
+    const at::Tensor before = attention(finite);
+    const at::Tensor with_nan = finite.clone();
+    with_nan[35][0][2] = NAN;
+    const at::Tensor result = attention(with_nan);
+    EXPECT_TRUE(result.slice(0, 0, 35).equal(before.slice(0, 0, 35)));
+    EXPECT_TRUE(result.slice(0, 35).isnan().all().item<bool>());
+    EXPECT_TRUE(attention(finite).equal(before));
+  }
 }
 
-TEST_P(EveryKernelTarget, ExponentiatePropagatesNonFiniteLogits) {
-  for (const int64_t size : {1, 16, 37}) {
-    const at::Tensor logits = 30 * noise({size}, 5);
-    const at::Tensor weights = logits.clone();
-    const auto [largest, sum] = kernel::exponentiate(weights.data_ptr<float>(), size);
-    EXPECT_EQ(largest, logits.max().item<float>());
-    EXPECT_TRUE(agree(weights / sum, logits.softmax(0, at::kDouble)));
-    for (const float special : {NAN, INFINITY}) {
-      weights.copy_(logits)[size / 3] = special;
-      EXPECT_TRUE(std::isnan(kernel::exponentiate(weights.data_ptr<float>(), size).sum));
+// The twins are checked against autograd by the tests above, and by those of the loss.
+void expect_like_their_twins(const Kernels& kernels) {
+  EXPECT_THAT(wrong_fused_kernels(kernels, c10::kCPU), testing::IsEmpty());
+  for (const int64_t size : {1, 16, 37, 300}) {
+    for (const float special : {NAN, INFINITY, -INFINITY}) {
+      const at::Tensor logits = (30 * noise({2, size}, 5)).to(at::kBFloat16);
+      logits[1][size / 3] = special;
+      const at::Tensor sums = at::empty({3, 2});
+      kernels.softmax_sums(logits, at::zeros({2}, at::kLong), sums);
+      EXPECT_TRUE(agree(sums[0][0] + sums[1][0].log(), logits[0].to(at::kDouble).logsumexp(0)));
+      EXPECT_TRUE(sums[1][1].isnan().item<bool>()) << size << " " << special;
     }
+  }
+}
+
+TEST_P(EveryKernelTarget, CodecsAndFusedKernelsMatchTheirTwins) {
+  EXPECT_THAT(wrong_codecs(Kernels::on(c10::kCPU), c10::kCPU), testing::IsEmpty());
+  expect_like_their_twins(Kernels::on(c10::kCPU));
+}
+
+struct HostLauncher {
+  template <typename Body>
+  static void run(const at::Tensor& rows, const Body& body) {
+    codec_test::on_each_item(rows.size(0), body);
+  }
+};
+
+TEST(CudaKernels, TheirBodiesMatchTheTwinsWhenThreadsStandInForAWarp) {
+  expect_like_their_twins(WarpKernels<HostLauncher>());
+}
+
+TEST(CudaKernels, AWrongOneIsNamed) {
+  struct ForgetsTheSign : Kernels {
+    void rope(const at::Tensor& heads, const at::Tensor& cosines, const at::Tensor& sines,
+              float /*sign*/, const at::Tensor& out) const override {
+      Kernels::rope(heads, cosines, sines, 1, out);
+    }
+  };
+  EXPECT_THAT(wrong_fused_kernels(ForgetsTheSign(), c10::kCPU), testing::Contains("RoPE in fp32"));
+}
+
+TEST(CudaKernels, WhereTheyCannotRunOnlyTheWiresThatNeedThemAreRefused) {
+  const Kernels& kernels = Kernels::on({c10::kCUDA, 0});
+  if (kernels.why_plain().empty()) GTEST_SKIP() << "they run on this machine";
+  EXPECT_THAT(kernels.why_plain(), HasSubstr("install"));
+  EXPECT_NO_THROW(kernels.check_wire(Wire::kBf16));
+  EXPECT_THAT(refusal_of([&] { kernels.check_wire(Wire::kFp8); }), HasSubstr(kernels.why_plain()));
+}
+
+TEST_P(EveryKernelTarget, AdamWMatchesAtenAndWritesTheCast) {
+  const OptimizerSpec spec{.weight_decay = 0.1};
+  const auto zeros = [] { return at::zeros({1003}); };
+  const UpdatedTensor ours{noise({1003}, 1), {}, zeros(), zeros(), zeros().to(at::kBFloat16), true};
+  const Tensors theirs{ours.weights.clone(), zeros(), zeros()};
+  for (int64_t update = 1; update <= 3; ++update) {
+    UpdatedTensor tensor = ours;
+    tensor.gradient = noise({1003}, update);
+    at::_fused_adamw_(theirs[0], 0.25 * tensor.gradient, theirs[1], theirs[2], {},
+                      at::full({}, static_cast<float>(update)), 0.01, spec.beta1, spec.beta2, 0.1,
+                      spec.epsilon, false, false);
+    apply_update(spec, {0.01, 0.25, update}, {tensor});
+  }
+  EXPECT_TRUE(agree(ours.weights, theirs[0], 4 * FLT_EPSILON));
+  EXPECT_TRUE(agree(ours.second_moment, theirs[2], 4 * FLT_EPSILON));
+  EXPECT_TRUE(identical(ours.copy, ours.weights.to(at::kBFloat16)));
+}
+
+TEST_P(EveryKernelTarget, ABf16GradientIsAddedWithoutRoundingItsProduct) {
+  for (const auto& [tokens, outputs, inputs] :
+       {std::array<int64_t, 3>{1, 1, 1}, {0, 3, 2}, {33, 97, 65}, {300, 20, 1100}, {513, 200, 7}}) {
+    const at::Tensor gradient = noise({tokens, outputs + 2}, 1).to(at::kBFloat16).slice(1, 2);
+    const at::Tensor input = noise({tokens, inputs}, 2).to(at::kBFloat16);
+    const at::Tensor sum = noise({outputs, inputs}, 3);
+    const at::Tensor expected = gradient.to(at::kDouble).t().mm(input.to(at::kDouble)) + sum;
+    matmul_into(sum, gradient.t(), input, /*add=*/true);
+    EXPECT_TRUE(agree(sum, expected)) << tokens;
   }
 }
 

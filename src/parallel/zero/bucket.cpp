@@ -128,9 +128,8 @@ at::Tensor Bucket::view(const at::Tensor& whole, const Slot& slot) const {
 at::Tensor Bucket::counted_part(const Segment& segment, const at::Tensor& gradient,
                                 int64_t first) const {
   if (!gradient.defined()) return {};
-  const Interval part = even_part(splits_ ? segment.count : gradient.numel(),
-                                  replicate_group_.size(), replicate_group_.rank());
-  const int64_t start = part.start - (splits_ ? first : 0);
+  const Interval part = even_part(segment.shard, replicate_group_.size(), replicate_group_.rank());
+  const int64_t start = part.start - first;
   return gradient.slice(0, std::max<int64_t>(0, start), std::max<int64_t>(0, start + part.length));
 }
 
@@ -154,6 +153,8 @@ std::vector<Slice> Bucket::make_slices(bool all_copies) const {
       slice.counted = counted_part(segment, slice.gradient, first);
       if (all_copies || (slot.kind == kMatrices && sends_changes()))
         slice.copy = part(part_of(shard_group_, segment.compute_weights()));
+      if (shard_group_.size() == 1 && !segment.master.is_alias_of(segment.weights))
+        slice.cast = part(segment.weights);
       start += count;
     }
   }
@@ -243,12 +244,13 @@ void Bucket::free_preview() {
   for (Segment& segment : segments_) segment.preview.reset();
 }
 
-void Bucket::on_masters_changed() {
+void Bucket::on_masters_changed(Casts casts) {
   if (residency_ == Residency::kPreviewed) {
     residency_ = Residency::kUnsharded;
     return;
   }
   await_weights();
+  if (casts == Casts::kWritten && shard_group_.size() == 1) return;
   if (const Segment& matrices = segments_[kMatrices]; sends_changes() && matrices.count > 0) {
     change_ = take_change(matrices.master, part_of(shard_group_, matrices.weights), spec_.weights);
     if (residency_ != Residency::kUnsharded) change_.reset();

@@ -22,11 +22,16 @@ struct Slice {
   at::Tensor uses;      // a scalar: positive if any rank gave the parameter a gradient this step
   at::Tensor counted;   // the part of `gradient` that this replica counts in the norm
   at::Tensor copy;      // flat, what all ranks compute with; defined under Note [Weight changes]
+  at::Tensor cast;  // flat; if defined, it is the master in the compute dtype, on this rank alone
 
   // An empty tensor is in every shard, so that checkpoints know of it.
   bool is_here() const { return piece.region.count() > 0 || numel(piece.region.shape) == 0; }
+  // On a GPU this waits for the device; see ShardedModel::used_slices().
   bool has_gradient() const { return gradient.defined() && uses.item<float>() > 0; }
 };
+
+// Whether whoever changed the masters has also written each Slice::cast.
+enum class Casts : uint8_t { kStale, kWritten };
 
 // Takes one pass over the values, and allocates no temporary.
 bool all_finite(const at::Tensor& values);
@@ -65,7 +70,7 @@ class Bucket {
   bool is_transient_view(const at::Tensor& tensor) const;
   // Frees the whole weights, under ZeRO-3.
   void release();
-  void on_masters_changed();
+  void on_masters_changed(Casts casts = Casts::kStale);
   // value_of() gives the preview from now on; see Note [Previews].
   void preview(const Preview& fill);
   void free_preview();
