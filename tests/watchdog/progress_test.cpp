@@ -18,7 +18,7 @@ TEST(Progress, LeavesOutUnwatchedSockets) {
   const int callee = accept(listener, nullptr, nullptr);
   char byte = 0;
   Activity activity;
-  uint64_t before = 0;
+  std::map<int, uint64_t> before;
   {
     const Activity::Unwatched first(activity, caller);
     const Activity::Unwatched second(activity, callee);
@@ -27,7 +27,8 @@ TEST(Progress, LeavesOutUnwatchedSockets) {
     ASSERT_EQ(read(callee, &byte, 1), 1);
     EXPECT_EQ(count_tcp_bytes({}, activity), before);
   }
-  EXPECT_GT(count_tcp_bytes({}, activity), before);
+  EXPECT_EQ(before.count(callee), 0);
+  EXPECT_GT(count_tcp_bytes({}, activity).at(callee), 0);
   for (const int fd : {listener, caller, callee}) close(fd);
 }
 

@@ -129,12 +129,29 @@ TEST(Watchdog, ASlowTransferIsNotAStall) {
   const ThreadJob job(2, 600ms);
   job.start_all();
   const Activity::Waiting waiting(*job.ranks[0].activity);
+  const std::string piece(200, 'x');  // 32 kbit/s
   for (int i = 0; i < 20; ++i) {
-    ASSERT_EQ(write(sender, "x", 1), 1);
+    ASSERT_EQ(write(sender, piece.data(), piece.size()), piece.size());
     ASSERT_FALSE(job.aborted(0, 50ms));
   }
   EXPECT_THAT(job.decision(0).message, StartsWith("rank 1 (h1) made no progress"));
   EXPECT_EQ(job.decision(1).message, job.decision(0).message);
+  close(sender);
+  close(listener);
+}
+
+TEST(Watchdog, AChatteringSocketDoesNotHideAStall) {
+  const int listener = listen_on({"127.0.0.1", 0});
+  const int sender = dial_loopback(local_end(listener).value_or(Endpoint{}).port);
+  const ThreadJob job(2, 600ms);
+  job.start_all();
+  const Activity::Waiting waiting(*job.ranks[0].activity);
+  const std::string keep_alive(20, 'x');
+  int sent = 0;
+  for (; sent < 200 && !job.aborted(0, 50ms); ++sent)
+    ASSERT_EQ(write(sender, keep_alive.data(), keep_alive.size()), keep_alive.size());
+  EXPECT_LT(sent, 200);
+  EXPECT_THAT(job.decision(0).message, StartsWith("rank 1 (h1) made no progress"));
   close(sender);
   close(listener);
 }

@@ -4,15 +4,24 @@
 #include <linux/tcp.h>
 #include <netinet/in.h>
 
+#include <algorithm>
 #include <charconv>
 #include <filesystem>
 #include <string>
 #include <system_error>
+#include <utility>
 
 namespace farspan {
+namespace {
 
-uint64_t count_tcp_bytes(const Endpoint& except, const Activity& activity) {
-  uint64_t bytes = 0;
+// Keep-alives and polls, such as NCCL's and the store's, stay far below this, and any link that can
+// train is far above it. A transfer that is too small to reach it soon ends, and so ticks.
+constexpr uint64_t kLeastBytesPerSecond = 1000;
+
+}  // namespace
+
+std::map<int, uint64_t> count_tcp_bytes(const Endpoint& except, const Activity& activity) {
+  std::map<int, uint64_t> bytes;
   std::error_code error;
   for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end;
        !error && entry != end; entry.increment(error)) {
@@ -23,7 +32,7 @@ uint64_t count_tcp_bytes(const Endpoint& except, const Activity& activity) {
     socklen_t size = sizeof info;
     if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) != 0) continue;
     if (!activity.watches(fd) || local_end(fd) == except || remote_end(fd) == except) continue;
-    bytes += info.tcpi_bytes_received + info.tcpi_bytes_acked;
+    bytes[fd] = info.tcpi_bytes_received + info.tcpi_bytes_acked;
   }
   return bytes;
 }
@@ -34,14 +43,16 @@ ProgressTracker::ProgressTracker(const Activity& activity, Millis timeout)
 Heartbeat ProgressTracker::read(Millis now) {
   const uint64_t ticks = activity_.ticks();
   // A scan costs system calls for each open file, so it is skipped while the rank ticks.
-  if (ticks == ticks_ && now >= next_scan_) {
-    next_scan_ = now + scan_interval_;
-    const uint64_t bytes = count_tcp_bytes(ignored_, activity_);
-    if (bytes != bytes_) ++transfers_;
-    bytes_ = bytes;
-  }
+  if (ticks == ticks_ && now >= scanned_ + scan_interval_ && scan(now)) ++transfers_;
   ticks_ = ticks;
   return {ticks + transfers_, activity_.waiting(), activity_.operation()};
+}
+
+bool ProgressTracker::scan(Millis now) {
+  const uint64_t least = kLeastBytesPerSecond * (now - std::exchange(scanned_, now)).count() / 1000;
+  std::map<int, uint64_t> before = std::exchange(bytes_, count_tcp_bytes(ignored_, activity_));
+  return std::ranges::any_of(
+      bytes_, [&](const auto& socket) { return socket.second > before[socket.first] + least; });
 }
 
 }  // namespace farspan

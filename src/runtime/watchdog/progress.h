@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 
 #include "net/endpoint.h"
 #include "runtime/watchdog/activity.h"
@@ -9,12 +10,12 @@
 
 namespace farspan {
 
-// The bytes received and acknowledged on this process's open TCP sockets, except for those
+// The bytes received and acknowledged on each of this process's TCP sockets, except for those
 // that have `except` at either end or that `activity` does not watch.
-uint64_t count_tcp_bytes(const Endpoint& except, const Activity& activity);
+std::map<int, uint64_t> count_tcp_bytes(const Endpoint& except, const Activity& activity);
 
-// Builds a rank's heartbeats. Bytes that move on its sockets count as progress, so a long transfer
-// over a slow link is not mistaken for a stall.
+// Builds a rank's heartbeats. A socket that carries a transfer counts as progress, so a slow link
+// is not mistaken for a stall. One that only chatters does not, so a stall is not hidden.
 class ProgressTracker {
  public:
   ProgressTracker(const Activity& activity, Millis timeout);
@@ -25,13 +26,16 @@ class ProgressTracker {
   Heartbeat read(Millis now);
 
  private:
+  // Whether any socket has carried a transfer since the last scan.
+  bool scan(Millis now);
+
   const Activity& activity_;
   Millis scan_interval_;
   Endpoint ignored_;
-  Millis next_scan_{0};
+  Millis scanned_{0};
   uint64_t ticks_ = 0;
-  uint64_t bytes_ = 0;
-  uint64_t transfers_ = 0;  // the number of scans that found new bytes
+  std::map<int, uint64_t> bytes_;
+  uint64_t transfers_ = 0;  // the number of scans that found one
 };
 
 }  // namespace farspan
