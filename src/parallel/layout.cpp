@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numeric>
 #include <string>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -119,16 +120,23 @@ std::vector<int> Layout::owners(int64_t micro_batches) const {
   return result;
 }
 
+std::vector<Interval> Layout::portions(int64_t samples) const {
+  std::vector<Interval> result;
+  int64_t first = 0;
+  for (const int64_t count :
+       apportion(samples, shares.empty() ? std::vector<double>(replicas(), 1.0) : shares))
+    result.push_back({std::exchange(first, first + count), count});
+  return result;
+}
+
 std::vector<Interval> Layout::slots(int64_t samples, int64_t micro_batch, int replica) const {
-  const std::vector<int64_t> counts =
-      apportion(samples, shares.empty() ? std::vector<double>(replicas(), 1.0) : shares);
-  const int64_t max_samples = *std::max_element(counts.begin(), counts.end());
+  const std::vector<Interval> all = portions(samples);
+  const int64_t max_samples = std::ranges::max(all, {}, &Interval::length).length;
   const int64_t count = std::max<int64_t>(1, (max_samples + micro_batch - 1) / micro_batch);
-  const int64_t first = std::accumulate(counts.begin(), counts.begin() + replica, int64_t{0});
   std::vector<Interval> result;
   for (int64_t slot = 0; slot < count; ++slot) {
-    const Interval part = even_part(counts[replica], count, slot);
-    result.push_back({first + part.start, part.length});
+    const Interval part = even_part(all[replica].length, count, slot);
+    result.push_back({all[replica].start + part.start, part.length});
   }
   return result;
 }

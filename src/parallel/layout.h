@@ -35,6 +35,8 @@ struct Layout {
   std::vector<int> shard_group(int rank) const;      // HSDP: together hold one copy of that part
   std::vector<int> replicate_group(int rank) const;  // HSDP: hold the same shard
 
+  // The samples of a batch that each replica runs.
+  std::vector<Interval> portions(int64_t samples) const;
   // The samples of a batch that one replica runs in each gradient accumulation step ("slot"). Every
   // replica gets the same number of slots. A slot has at most `micro_batch` samples, or none.
   std::vector<Interval> slots(int64_t samples, int64_t micro_batch, int replica) const;

@@ -130,7 +130,8 @@ class CostModel {
 
   bool is_block(int unit) const { return unit >= 1 && unit <= model_.num_layers; }
   double hidden_wire_bytes() const {
-    const int64_t rounds = TensorParallelSpec().rounds(std::llround(tokens_) / layout_.tp);
+    const int64_t rounds = TensorParallelSpec{.round_tokens = parallel_.sizes.round_tokens}.rounds(
+        std::llround(tokens_) / layout_.tp);
     const int64_t messages = layout_.tp > 1 ? layout_.tp * rounds : 1;
     const int64_t tokens = std::llround(std::ceil(tokens_ / messages));
     return messages * payload_bytes({activation_wire_, /*holds_tokens=*/true}, job_.model.dtype,
@@ -198,9 +199,9 @@ class CostModel {
                             : in_flight * layers * kept_bytes();
     const double logits = stage + placement_.first_stage > 0
                               ? 0
-                              : std::min<double>(tokens_, logit_tokens(machines_.gpus)) *
+                              : std::min<double>(tokens_, parallel_.sizes.logit_tokens) *
                                     model_.vocab_size / layout_.tp * (layout_.tp > 1 ? 2 : 1) *
-                                    (job_.model.dtype == at::kBFloat16 ? 6 : 4);
+                                    value_bytes();
     const double working =
         tokens_ * value_bytes() * (3.0 * model_.widths.mlp / layout_.tp + 2.0 * model_.hidden_size);
     return tokens_ * kept / layout_.tp + std::max(logits, working);
@@ -234,8 +235,10 @@ class CostModel {
           parallel_.is_pipelined() ? value_bytes() * all : simulated.peak_gathered_bytes;
     for (const int unit : simulated.previewed)
       own.transient_bytes += own_masters ? 0 : 4 * sizes_[unit].trainable;
-    if (layout_.replicas() > 1)
-      own.transient_bytes += 2 * std::min(4 * largest, static_cast<double>(parallel_.bucket_bytes));
+    const double bucket_bytes = parallel_.sizes.splits_units
+                                    ? std::min<double>(4 * largest, parallel_.sizes.bucket_bytes)
+                                    : 4 * largest;
+    if (layout_.replicas() > 1) own.transient_bytes += 2 * bucket_bytes;
     return own;
   }
 

@@ -3,6 +3,8 @@
 #include <ATen/ATen.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <utility>
+
 namespace farspan {
 namespace {
 
@@ -22,11 +24,18 @@ void StreamEvent::wait() const {
   if (event_) event_->block(current_stream(device_));
 }
 
-void use_side_stream(c10::Device device) {
-  if (device.is_cpu()) return;
-  const c10::impl::VirtualGuardImpl runtime(device.type());
-  runtime.setDevice(device);
-  runtime.exchangeStream(runtime.getStreamFromGlobalPool(device, /*isHighPriority=*/true));
+void StreamEvent::synchronize() const {
+  if (event_) event_->synchronize();
+}
+
+std::optional<c10::Stream> side_stream(c10::Device device) {
+  if (device.is_cpu()) return std::nullopt;
+  return c10::impl::VirtualGuardImpl(device.type())
+      .getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+}
+
+void LeadLimit::mark(c10::Device device) {
+  std::exchange(before_last_, std::exchange(last_, StreamEvent(device))).synchronize();
 }
 
 void record_stream(const at::Tensor& tensor) {

@@ -4,6 +4,7 @@
 #include <c10/core/Event.h>
 
 #include <memory>
+#include <optional>
 
 // GPU streams, events and pinned staging memory. On a CPU these are no-ops.
 //
@@ -21,14 +22,28 @@ class StreamEvent {
 
   // Makes this thread's stream wait for the event. Does not block the thread.
   void wait() const;
+  // Blocks the thread until the GPU has reached the event.
+  void synchronize() const;
 
  private:
   c10::Device device_ = c10::kCPU;
   std::shared_ptr<c10::Event> event_;
 };
 
-// Switches this thread to `device` and to a side stream that has priority over compute.
-void use_side_stream(c10::Device device);
+// A stream that has priority over compute; none on a CPU.
+std::optional<c10::Stream> side_stream(c10::Device device);
+
+// Keeps a thread from queueing work far ahead of its GPU. Memory that a side stream has used is not
+// reused until the GPU gets there, so an unlimited lead would hold that of many layers at once.
+class LeadLimit {
+ public:
+  // Marks this point, and blocks until the GPU has reached the mark before the last.
+  void mark(c10::Device device);
+
+ private:
+  StreamEvent before_last_;
+  StreamEvent last_;
+};
 
 // Keeps the tensor's memory from being reused until this thread's queued work is done.
 void record_stream(const at::Tensor& tensor);

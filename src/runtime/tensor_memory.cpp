@@ -116,6 +116,11 @@ int64_t capacity(c10::Device device) {
       c10::getDeviceAllocator(device.type())->getMemoryInfo(device.index()).second);
 }
 
+int64_t free_bytes(c10::Device gpu) {
+  return static_cast<int64_t>(
+      c10::getDeviceAllocator(gpu.type())->getMemoryInfo(gpu.index()).first);
+}
+
 int64_t live_bytes(c10::Device device) {
   if (device.is_cpu()) return Allocator::instance().live();
   return c10::getDeviceAllocator(device.type())

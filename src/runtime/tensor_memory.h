@@ -20,6 +20,8 @@ std::optional<int64_t> cgroup_memory_limit(const fs::path& root = "/");
 
 // A GPU's memory, or as much of the host's as the process's cgroup allows.
 int64_t capacity(c10::Device device);
+// What no process holds at the moment.
+int64_t free_bytes(c10::Device gpu);
 
 // The bytes in live tensors. On a CPU, this and the peak are 0 until install() is called.
 int64_t live_bytes(c10::Device device);

@@ -8,9 +8,10 @@ namespace farspan {
 
 Batch::Batch(const Job& job, int replica, const Dataset& data, std::span<const int64_t> indices)
     : replica_(replica) {
+  std::vector<int64_t> lengths;
   for (const int64_t index : indices) {
     const Sample& sample = samples_.emplace_back(data.sample(index));
-    input_tokens_ += std::ssize(sample.inputs);
+    input_tokens_ += lengths.emplace_back(std::ssize(sample.inputs));
     supervised_tokens_ += std::ssize(sample.targets) - std::ranges::count(sample.targets, kIgnored);
   }
   const int64_t count = std::ssize(samples_);
@@ -23,10 +24,14 @@ Batch::Batch(const Job& job, int replica, const Dataset& data, std::span<const i
     owners_ = job.parallel.layout.owners(std::ssize(micro_batches_));
     return;
   }
+  const Layout& layout = job.parallel.layout;
+  const std::vector<Interval> slots = job.batch.budget
+                                          ? token_slots(layout, lengths, *job.batch.budget, replica)
+                                          : layout.slots(count, size, replica);
   // A replica with no sample for an accumulation step runs one unsupervised token, so that it takes
   // part in every collective.
   samples_.push_back({{0}, {kIgnored}});
-  for (const Interval slot : job.parallel.layout.slots(count, size, replica)) {
+  for (const Interval slot : slots) {
     const std::vector<SampleInfo> samples = samples_in(slot);
     micro_batches_.push_back(samples.empty() ? samples_in({count, 1}) : samples);
   }

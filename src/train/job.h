@@ -13,6 +13,8 @@
 #include "models/source.h"
 #include "optim/lr_schedule.h"
 #include "optim/optimizer.h"
+#include "parallel/sizes.h"
+#include "parallel/token_slots.h"
 #include "sites/split_placement.h"
 
 // A training run, in typed specs. The command line resolves its options into these once, with every
@@ -34,13 +36,15 @@ struct BatchSpec {
   int64_t micro_batch = 1;  // the most samples that a replica runs at once
   int64_t seq_len = 1;
   bool shuffle = true;
+  // If set, it replaces `micro_batch`, which then says how many samples of full length it holds.
+  std::optional<TokenBudget> budget;
 };
 
 struct ParallelSpec {
   Layout layout;
   Placement placement;
   std::array<Wire, 3> wires{};  // by TensorKind, within this site
-  int64_t bucket_bytes = 0;
+  WorkSizes sizes = work_sizes(false);
   int64_t prefetch_bytes = 0;
   std::optional<int64_t> in_flight_bytes;  // by default, a quarter of the rank's share of memory
   bool recompute = false;

@@ -8,9 +8,8 @@
 
 #include "base/text.h"
 #include "comm/collectives.h"
-#include "comm/gpu_codec.h"
+#include "ops/kernels.h"
 #include "optim/norm.h"
-#include "parallel/tensor/vocabulary.h"
 #include "runtime/tensor_memory.h"
 #include "train/next_token_objective.h"
 
@@ -22,7 +21,7 @@ std::array<CodecSpec, 3> make_codecs(const Job& job, c10::Device device) {
   for (size_t kind = 0; kind < codecs.size(); ++kind) {
     codecs[kind] = {job.parallel.wires[kind], std::make_shared<WireStats>(),
                     /*by_token=*/kind == static_cast<size_t>(TensorKind::kActivations)};
-    if (!device.is_cpu()) gpu::check_wire(codecs[kind].wire);
+    Kernels::on(device).check_wire(codecs[kind].wire);
   }
   return codecs;
 }
@@ -46,6 +45,13 @@ bool is_skipped(const StepStatistics& job) {
   return job.supervised == 0 || !std::isfinite(job.grad_norm.value_or(0));
 }
 
+// Any launch may block behind a collective that another rank has not joined, so a rank on a GPU
+// counts as waiting all through a pass. Its ticks show that it is advancing.
+std::optional<Activity::Waiting> waiting_if_on_gpu(const RankContext& context) {
+  if (context.device().is_cpu()) return std::nullopt;
+  return std::optional<Activity::Waiting>(std::in_place, *context.activity());
+}
+
 }  // namespace
 
 Trainer::Trainer(const Job& job, const Mesh& mesh, const Site& site)
@@ -54,11 +60,11 @@ Trainer::Trainer(const Job& job, const Mesh& mesh, const Site& site)
       mesh_(mesh),
       codecs_(make_codecs(job, mesh.context.device())),
       // A recomputed block's inputs are short-lived, so keeping them costs next to nothing.
-      tensor_parallel_(
-          mesh, {.activations = codec(TensorKind::kActivations),
-                 .overlap = job.parallel.overlap,
-                 .keep_inputs = job.parallel.keep_inputs || job.parallel.recompute,
-                 .logit_tokens = agree_on_logit_tokens(mesh.tp, !mesh.context.device().is_cpu())}),
+      tensor_parallel_(mesh, {.activations = codec(TensorKind::kActivations),
+                              .overlap = job.parallel.overlap,
+                              .keep_inputs = job.parallel.keep_inputs || job.parallel.recompute,
+                              .round_tokens = job.parallel.sizes.round_tokens,
+                              .logit_tokens = job.parallel.sizes.logit_tokens}),
       stage_(make_stage(job, tensor_parallel_, mesh.context.device())),
       model_(stage_->units(
                  job.parallel.placement.chunks_of(job.parallel.layout.stage_of(mesh.world.rank()))),
@@ -66,11 +72,13 @@ Trainer::Trainer(const Job& job, const Mesh& mesh, const Site& site)
               .gradients = codec(TensorKind::kGradients),
               .weights = codec(TensorKind::kWeights),
               .dtype = job.model.dtype,
-              .bucket_bytes = job.parallel.bucket_bytes,
+              .bucket_bytes = job.parallel.sizes.bucket_bytes,
+              .splits_units = job.parallel.sizes.splits_units,
               .prefetch_bytes = job.parallel.prefetch_bytes,
               .order_check = OrderCheck::kOncePerStep,
               .cadence = job.parallel.is_pipelined() ? Cadence::kPerStep : Cadence::kPerMicroBatch,
-              .splits_all_reduce = !job.parallel.is_pipelined(),
+              // Only the GPU knows when NCCL has finished, so no update can be deferred until then.
+              .splits_all_reduce = !job.parallel.is_pipelined() && !mesh.dp.is_nccl_backed(),
               .posts_ahead = job.parallel.overlap},
              mesh),
       optimizer_(model_, job.update.optimizer),
@@ -95,6 +103,7 @@ StepOutcome Trainer::step(const StepInput& input) {
 
   const Batch batch = load_batch(job_.data, input.samples);
   prefetch_images(batch, input.next_samples);
+  const auto waiting = waiting_if_on_gpu(mesh_.context);
   const Pass pass = run_pass(StepPlan::Kind::kTraining, batch, mean_scale(batch));
   const Totals totals = reduce_statistics(input, batch, pass);
   StepOutcome outcome = assess(input, batch, pass, totals);
@@ -240,9 +249,9 @@ bool Trainer::complete_step(const StepInput& input, const StepStatistics& job) {
 std::optional<double> Trainer::evaluate(const std::optional<Dataset>& data,
                                         const std::function<void(int64_t)>& before_pass) {
   finish_update();
-  const int64_t per_pass = job_.parallel.is_pipelined()
-                               ? job_.batch.size
-                               : job_.batch.micro_batch * job_.parallel.layout.replicas();
+  const int64_t at_once = job_.batch.micro_batch * job_.parallel.layout.replicas();
+  int64_t per_pass = job_.batch.budget ? std::max(at_once, job_.batch.size) : at_once;
+  if (job_.parallel.is_pipelined()) per_pass = job_.batch.size;
   double loss = 0;
   int64_t supervised = 0;
   StepPlan::Kind kind = StepPlan::Kind::kEvaluation;
@@ -254,6 +263,7 @@ std::optional<double> Trainer::evaluate(const std::optional<Dataset>& data,
 
     const Batch batch = load_batch(data, samples);
     prefetch_images(batch, {});
+    const auto waiting = waiting_if_on_gpu(mesh_.context);
     const Pass pass = run_pass(kind, batch, 1);
     kind = pass.plan.kind;  // a site without the data learns from the plan when to stop
     loss += local_loss(pass);

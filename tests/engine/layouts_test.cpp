@@ -99,6 +99,21 @@ TEST_F(Layouts, OneRowOnThreeRanks) {
   }
 }
 
+TEST_F(Layouts, MicroBatchesAreFilledByTokens) {
+  // One replica has 2400 tokens, and the other 80.
+  std::vector<SampleShape> samples(40, {60, 30});
+  samples.resize(80, {2, 2});
+  const Trained expected =
+      train({.flags = "--batch 80 --steps 1 --micro-batch 80", .samples = samples, .on_cpu = true});
+  const auto with = [&](const char* flags) {
+    return train({2, fmt::format("--batch 80 --steps 1 --zero 3 {}", flags), "", samples});
+  };
+  const Trained filled = with("--seq-len 2048");
+  EXPECT_TRUE(same_training(filled, expected));
+  EXPECT_EQ(filled.cluster.calls(0, "replicas"),
+            with("--micro-batch 20").cluster.calls(0, "replicas"));
+}
+
 TEST_F(Layouts, SequencesOfFiveTokensAndOfOneOverTwoRanks) {
   EXPECT_TRUE(matches_one_rank({2, "--batch 1", kBiases, {{5, 5}, {1, 1}}}, "--tp 2"));
 }

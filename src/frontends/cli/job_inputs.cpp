@@ -38,12 +38,17 @@ void choose_wires(Options& options, const Layout& layout, std::vector<std::strin
          layout.tp > 1 || layout.pp > 1 || !options.cloud.empty(), "--tp, --pp or --cloud");
 }
 
-int64_t default_micro_batch(const Options& options, const Layout& layout) {
-  const int64_t samples = kDefaultMicroBatchTokens / options.seq_len;
+// A pipeline counts samples, because it needs enough micro-batches to fill it however short they
+// are.
+void use_default_micro_batch(Options& options, const Layout& layout) {
   const int64_t stages = layout.pp + (options.cloud.empty() ? 0 : 1);
-  if (stages == 1) return std::max<int64_t>(1, samples);
+  if (stages == 1) {
+    options.micro_batch_tokens = std::max(kDefaultMicroBatchTokens, options.seq_len);
+    return;
+  }
   const int64_t to_fill = options.batch / (kMicroBatchesPerStage * stages * layout.replicas());
-  return std::max<int64_t>(1, std::min(samples, to_fill));
+  options.micro_batch =
+      std::max<int64_t>(1, std::min(kDefaultMicroBatchTokens / options.seq_len, to_fill));
 }
 
 void choose_micro_batch(Options& options, const Layout& layout, const ModelFacts& model,
@@ -51,7 +56,7 @@ void choose_micro_batch(Options& options, const Layout& layout, const ModelFacts
   const bool drops = model.drops_by_micro_batch ||
                      (model.engine == Engine::kTransformers && options.lora_dropout > 0);
   if (!drops || options.command != Command::kTrain) {
-    if (options.micro_batch == 0) options.micro_batch = default_micro_batch(options, layout);
+    if (options.micro_batch == 0) use_default_micro_batch(options, layout);
   } else if (options.micro_batch <= 1) {
     options.micro_batch = 1;
   } else {

@@ -20,7 +20,8 @@ enum class Command : uint8_t {
   kPlan,
   kExport,
   kReport,
-  kKeygen
+  kKeygen,
+  kDoctor
 };
 std::string_view command_name(Command command);
 
@@ -28,7 +29,11 @@ std::string_view command_name(Command command);
 // and limits. Where 0, -1 or "" is not a valid value, it means that the setting was not given. Only
 // the command line reads these; resolve_job() turns them into the engine's typed specs.
 struct Options {
-  Command command = Command::kTrain;  // not a setting
+  // The first three are not settings.
+  Command command = Command::kTrain;
+  bool on_gpus = false;            // every rank of the site has a GPU of its own
+  int64_t micro_batch_tokens = 0;  // stands in for a `micro_batch` that was not given
+
   std::string model;
   std::string revision;
   std::string engine = "auto";
@@ -97,7 +102,7 @@ struct Options {
   std::string grad_wire;
   std::string weight_wire;
   std::string activation_wire;
-  double bucket_mb = 8;
+  double bucket_mb = 0;
   double prefetch_mb = 16;
   bool no_overlap = false;
 

@@ -17,6 +17,10 @@ namespace {
 constexpr double kLeastProcessBytes = 120e6;
 // A job is refused only if it exceeds the memory by more than the cost model's error.
 constexpr double kPredictionMargin = 1.1;
+// Larger matmuls are no faster.
+constexpr int64_t kWidestMicroBatch = 16384;
+// The rest of a GPU's memory is left for CUDA itself, fragmentation and the cost model's error.
+constexpr double kSafeShare = 0.7;
 
 // Swap counts, since a job that uses it is slow but does run.
 double host_memory() {
@@ -65,6 +69,17 @@ void check_job_fits(const Job& job, const Options& options, const RankPlace& pla
   if (least_rank_bytes(job, on_gpu) <= kPredictionMargin * room) return;
   throw InputError("the job cannot fit in the {} of memory that a rank has here\n{}",
                    show_bytes(room), explain_memory(job, options));
+}
+
+int64_t widest_micro_batch(Job job, double gpu_bytes) {
+  const int64_t least = job.batch.budget.value_or(TokenBudget()).tokens;
+  for (int64_t tokens = kWidestMicroBatch; tokens > least; tokens /= 2) {
+    job.batch.micro_batch = (tokens + job.batch.seq_len - 1) / job.batch.seq_len;
+    job.batch.size = job.batch.micro_batch * job.parallel.layout.replicas();
+    job.parallel.layout.shares.clear();
+    if (estimate_cost(job, {.gpus = true}).peak_bytes() <= kSafeShare * gpu_bytes) return tokens;
+  }
+  return least;
 }
 
 }  // namespace farspan

@@ -23,4 +23,8 @@ struct RankPlace {
 // Activations count only once the job has its data, which tells how long the samples are.
 void check_job_fits(const Job& job, const Options& options, const RankPlace& place);
 
+// The tokens per micro-batch that suit a GPU with this much free memory, if that is more than the
+// job's budget.
+int64_t widest_micro_batch(Job job, double gpu_bytes);
+
 }  // namespace farspan

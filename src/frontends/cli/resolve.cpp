@@ -29,17 +29,33 @@ ModelSpec resolve_model(const JobInputs& inputs) {
   return {options.model, model_to_train(inputs.model, lora), lora, compute_dtype(options)};
 }
 
+BatchSpec resolve_batch(const JobInputs& inputs) {
+  const Options& options = inputs.options;
+  BatchSpec batch{options.batch, options.micro_batch, options.seq_len, !options.no_shuffle};
+  if (options.micro_batch_tokens > 0) {
+    batch.micro_batch = options.micro_batch_tokens / options.seq_len;
+    batch.budget = {options.micro_batch_tokens,
+                    /*is_padded=*/inputs.model.architecture->engine == Engine::kTransformers};
+  }
+  return batch;
+}
+
 ParallelSpec resolve_parallel(const JobInputs& inputs, const Handshake& peer) {
   const Options& options = inputs.options;
   std::optional<SiteSplit> split;
   if (const auto site = site_spec_of(options))
     split = {site->role, options.edge_layers, peer.stages, peer.replicas};
+  WorkSizes sizes = work_sizes(options.on_gpus);
+  if (options.bucket_mb > 0) {
+    sizes.bucket_bytes = from_megabytes(options.bucket_mb);
+    sizes.splits_units = true;
+  }
   return {.layout = inputs.layout,
           .placement =
               place_layers(*inputs.model.architecture, inputs.layout, options.stage_layers, split),
           .wires = {parse_wire(options.grad_wire), parse_wire(options.weight_wire),
                     parse_wire(options.activation_wire)},
-          .bucket_bytes = from_megabytes(options.bucket_mb),
+          .sizes = sizes,
           .prefetch_bytes = from_megabytes(options.prefetch_mb),
           .in_flight_bytes = options.in_flight_mb > 0
                                  ? std::optional(from_megabytes(options.in_flight_mb))
@@ -110,7 +126,7 @@ uint64_t hash_processor(const Assets& assets) {
 Job resolve_job(const JobInputs& inputs, const Handshake& peer) {
   const Options& options = inputs.options;
   return {.model = resolve_model(inputs),
-          .batch = {options.batch, options.micro_batch, options.seq_len, !options.no_shuffle},
+          .batch = resolve_batch(inputs),
           .parallel = resolve_parallel(inputs, peer),
           .update = {resolve_optimizer(options), resolve_schedule(options), options.clip,
                      options.norm_type},

@@ -122,7 +122,7 @@ SiteJob agree_on_job(JobInputs inputs, const Peer& peer) {
   const Encoding encoding = agree_on_encoding(inputs, theirs);
   Job job = resolve_job(inputs, theirs);
   const PairTerms terms = own.order ? terms_of(job, own, theirs) : terms_of(job, theirs, own);
-  const auto [batch, micro_batch, seq_len, shuffle] = job.batch;
+  const auto [batch, micro_batch, seq_len, shuffle, budget] = job.batch;
   std::unique_ptr<Site> site = make_split_site(
       peer, encoding, {job.parallel.placement.topology, batch, micro_batch, seq_len}, terms);
   return {std::move(inputs), std::move(job), std::move(site)};

@@ -23,14 +23,17 @@ std::string describe_model(const Job& job) {
 }
 
 std::string describe_data(const Job& job) {
-  const auto [batch, micro_batch, seq_len, shuffle] = job.batch;
+  const auto [batch, micro_batch, seq_len, shuffle, budget] = job.batch;
   const int64_t micro_batches = job.parallel.is_pipelined()
                                     ? (batch + micro_batch - 1) / micro_batch
                                     : std::ssize(job.parallel.layout.slots(batch, micro_batch, 0));
+  const std::string division =
+      budget ? fmt::format(", in micro-batches of up to {} tokens", budget->tokens)
+             : fmt::format(", in {} micro-batches", micro_batches);
   return fmt::format("{} of up to {} tokens; {} of {}{}",
                      job.data ? counted(job.data->size(), "sample") : "the edge's samples", seq_len,
                      counted(job.run.last_step, "step"), counted(batch, "sample"),
-                     micro_batches > 1 ? fmt::format(", in {} micro-batches", micro_batches) : "");
+                     micro_batches > 1 ? division : "");
 }
 
 std::string describe_layout(const JobInputs& inputs, const Group& ranks) {

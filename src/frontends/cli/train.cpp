@@ -4,11 +4,13 @@
 
 #include "base/error.h"
 #include "frontends/cli/advice.h"
+#include "frontends/cli/devices.h"
 #include "frontends/cli/inputs.h"
 #include "frontends/cli/progress.h"
 #include "frontends/cli/resolve.h"
 #include "frontends/cli/signals.h"
 #include "frontends/cli/site_job.h"
+#include "runtime/tensor_memory.h"
 #include "train/agreement.h"
 #include "train/completion.h"
 
@@ -35,6 +37,14 @@ Options with_kept_inputs(Options options, const Group& world) {
   return options;
 }
 
+// Collective. A GPU is faster on larger micro-batches, so it takes what every rank has room for.
+void widen_micro_batches(JobInputs& inputs, const Mesh& mesh) {
+  if (!inputs.options.on_gpus || inputs.options.micro_batch_tokens == 0) return;
+  const auto free_bytes = static_cast<double>(tensor_memory::free_bytes(mesh.context.device()));
+  inputs.options.micro_batch_tokens = widest_micro_batch(
+      resolve_job(inputs), std::ranges::min(all_gather_numbers(mesh.world, {free_bytes}))[0]);
+}
+
 // The result is on rank 0's disk.
 std::optional<std::string> find_completion(const JobInputs& inputs, const Group& world) {
   const bool looks = inputs.data && world.rank() == 0;
@@ -59,9 +69,11 @@ int run_train(const Options& options, const Mesh& mesh, const std::shared_ptr<Re
 
   check_output_paths(options, mesh.world.rank() == 0);
   const RankPlace place{mesh.context.device(), mesh.world.ranks_on_own_host()};
-  const JobInputs own = prepare_inputs(with_kept_inputs(options, mesh.world), mesh.world.size(),
-                                       host, console, *mesh.context.activity(), place);
+  JobInputs own = prepare_inputs(with_kept_inputs(options, mesh.world), mesh.world.size(), host,
+                                 console, *mesh.context.activity(), place);
   check_ranks_agree(mesh.context, mesh.world, settings_of(own, Scope::kJob));
+  widen_micro_batches(own, mesh);
+  if (own.model.architecture->engine != Engine::kNative) expect_many_attention_shapes();
   const std::optional<SiteSpec> spec = site_spec_of(options);
   if (!spec) return run(own, resolve_job(own), Site(mesh.context, mesh.world)).signal;
 

@@ -19,7 +19,7 @@ Mesh Mesh::make(const RankContext& context, const Layout& layout, const Group& w
   };
   mesh.shard = within_dp("shards", layout.shard_group(rank));
   mesh.replicate = within_dp("copies", layout.replicate_group(rank));
-  // NCCL can deadlock unless all ranks launch the kernels of their communicators in one order.
+  // See Note [Launch order].
   if (mesh.tp.is_nccl_backed() && mesh.dp.is_nccl_backed())
     mesh.worker = std::make_shared<CommWorker>(context);
   return mesh;

@@ -70,7 +70,7 @@ Executor::Result Executor::run(const StepPlan& plan, Objective& objective) {
     } else {
       forward(pass, action, std::move(received));
     }
-    tuner_.record_compute(action.phase, seconds_at(std::chrono::steady_clock::now()) - start);
+    if (pipelined) tuner_.record_compute(action.phase, seconds_when_computed() - start);
   }
 
   // Replicas may have run different numbers of micro-batches, so gradients are reduced only now.
@@ -151,8 +151,7 @@ Tensors Executor::receive(Pass& pass, Action action) {
 }
 
 void Executor::send(const Pass& pass, Action action, Tensors tensors) {
-  if (is_probe(pass, action))
-    tuner_.record_departure(action.phase, seconds_at(std::chrono::steady_clock::now()));
+  if (is_probe(pass, action)) tuner_.record_departure(action.phase, seconds_when_computed());
   for (at::Tensor& values : tensors) values = values.detach();
   channels_.out(topology().is_backward(action.phase)).send(std::move(tensors));
 }
@@ -171,6 +170,12 @@ bool Executor::is_probe(const Pass& pass, Action action) const {
   const int64_t last = std::ssize(pass.plan.micro_batches) - 1;
   return mesh_.tp.rank() == 0 &&
          action.micro_batch == (topology().is_backward(action.phase) ? last : 0);
+}
+
+// The tuner must time the GPU, and not the launches.
+double Executor::seconds_when_computed() const {
+  StreamEvent(mesh_.context.device()).synchronize();
+  return seconds_at(std::chrono::steady_clock::now());
 }
 
 double Executor::seconds_at(std::chrono::steady_clock::time_point time) const {

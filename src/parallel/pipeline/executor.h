@@ -52,6 +52,7 @@ class Executor {
   void backward(Pass& pass, Action action, const Tensors& gradients);
   Tensors with_gradients(const Tensors& hop) const;
   bool is_probe(const Pass& pass, Action action) const;
+  double seconds_when_computed() const;
   double seconds_at(std::chrono::steady_clock::time_point time) const;
 
   Stage& stage_;

@@ -7,6 +7,7 @@
 
 #include "parallel/mesh/mesh.h"
 #include "parallel/piece.h"
+#include "parallel/sizes.h"
 
 namespace farspan {
 
@@ -17,10 +18,10 @@ struct TensorParallelSpec {
   // A column-parallel linear keeps its gathered input for backward, instead of gathering it again.
   bool keep_inputs = false;
   // A round has at least this many tokens of each rank, to keep the matmuls efficient.
-  int64_t round_tokens = 256;
+  int64_t round_tokens = work_sizes(false).round_tokens;
   // How many tokens have logits at once. Each chunk is a collective, so all ranks must give the
   // same.
-  int64_t logit_tokens = 256;
+  int64_t logit_tokens = work_sizes(false).logit_tokens;
 
   int64_t rounds(int64_t tokens_per_rank) const;
 };

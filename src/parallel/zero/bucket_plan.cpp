@@ -5,7 +5,8 @@
 namespace farspan {
 
 std::vector<std::vector<BucketMember>> plan_buckets(const std::vector<std::vector<int64_t>>& bytes,
-                                                    int64_t limit, bool join_units) {
+                                                    int64_t limit, bool join_units,
+                                                    bool split_units) {
   std::vector<std::vector<BucketMember>> buckets;
   int64_t filled = 0;
   for (int unit = static_cast<int>(bytes.size()) - 1; unit >= 0; --unit) {
@@ -13,7 +14,7 @@ std::vector<std::vector<BucketMember>> plan_buckets(const std::vector<std::vecto
     const int64_t total = std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
     bool open = !buckets.empty() && join_units && filled + total <= limit;
     for (size_t i = sizes.size(); i-- > 0;) {
-      if (!open || filled + sizes[i] > limit) {
+      if (!open || (split_units && filled + sizes[i] > limit)) {
         buckets.emplace_back();
         filled = 0;
         open = true;

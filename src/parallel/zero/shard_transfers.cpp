@@ -5,8 +5,11 @@
 namespace farspan {
 namespace {
 
-// A collective copies its tensors into a send buffer, so a huge one goes in rounds of this size.
-constexpr int64_t kRoundValues = int64_t{1} << 22;
+// A collective copies its tensors into a send buffer, so a huge one goes in rounds. NCCL's own
+// collectives need no such buffer, and each round costs a GPU several launches.
+int64_t round_values(const Group& group) {
+  return int64_t{1} << (group.is_nccl_backed() ? 29 : 22);
+}
 
 // Calls `transfer` once per round; `cut` gives the part of a shard that belongs to that round.
 template <typename Transfer>
@@ -18,9 +21,10 @@ void in_rounds(const ShardedBuffers& buffers, int64_t length, const Transfer& tr
   }
 }
 
-void transfer_shards(int shards, const ShardedBuffers& buffers,
+void transfer_shards(const Group& group, const ShardedBuffers& buffers,
                      const std::function<void(const std::vector<CollectiveArg>&)>& collective) {
-  const int64_t blocks = kRoundValues / shards / kBlockValues + 1;
+  const int shards = group.size();
+  const int64_t blocks = round_values(group) / shards / kBlockValues + 1;
   in_rounds(buffers, blocks * kBlockValues, [&](const auto& cut) {
     std::vector<CollectiveArg> args;
     for (const ShardedBuffer& buffer : buffers) {
@@ -37,16 +41,15 @@ void transfer_shards(int shards, const ShardedBuffers& buffers,
 }  // namespace
 
 void all_gather_shards(const Group& group, const ShardedBuffers& buffers) {
-  transfer_shards(group.size(), buffers, [&](const auto& args) { all_gather(group, args); });
+  transfer_shards(group, buffers, [&](const auto& args) { all_gather(group, args); });
 }
 
 void reduce_scatter_shards(const Group& group, const ShardedBuffers& buffers, AccumulateMode mode) {
-  transfer_shards(group.size(), buffers,
-                  [&](const auto& args) { reduce_scatter(group, args, mode); });
+  transfer_shards(group, buffers, [&](const auto& args) { reduce_scatter(group, args, mode); });
 }
 
 void all_reduce_shards(const Group& group, const ShardedBuffers& buffers) {
-  in_rounds(buffers, kRoundValues, [&](const auto& cut) {
+  in_rounds(buffers, round_values(group), [&](const auto& cut) {
     std::vector<AllReduceArg> args;
     args.reserve(buffers.size());
     for (const ShardedBuffer& buffer : buffers) args.push_back({cut(buffer.shard), buffer.codec});

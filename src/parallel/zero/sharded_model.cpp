@@ -1,5 +1,6 @@
 #include "parallel/zero/sharded_model.h"
 
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -65,7 +66,8 @@ void ShardedModel::make_buckets(bool trainable, std::optional<at::ScalarType> dt
       places.back().push_back(i);
     }
   }
-  for (const auto& members : plan_buckets(bytes, spec_.bucket_bytes, !sharded_.weights)) {
+  for (const auto& members :
+       plan_buckets(bytes, spec_.bucket_bytes, !sharded_.weights, spec_.splits_units)) {
     BucketState state;
     std::vector<Parameter*> parameters;
     for (const auto& [unit, index] : members) {
@@ -110,6 +112,11 @@ Work ShardedModel::submit(const std::string& operation, std::function<void()> ta
         collective_log.compare(replicas);
         task();
       });
+}
+
+void ShardedModel::pace() {
+  if (sharded_.gradients) lead_.mark(mesh_.context.device());
+  mesh_.context.tick();
 }
 
 void ShardedModel::acquire(int unit, bool backward) {
@@ -223,7 +230,7 @@ Tensors ShardedModel::leave(const std::shared_ptr<UnitCall>& call, Tensors outpu
 }
 
 std::shared_ptr<UnitCall> ShardedModel::open(int unit, bool reads_in_backward) {
-  mesh_.context.tick();
+  pace();
   acquire(unit, false);
   auto call =
       std::make_shared<UnitCall>(UnitCall{.unit = unit, .reads_in_backward = reads_in_backward});
@@ -275,7 +282,7 @@ void ShardedModel::finish_call_backward(UnitCall& call, const Tensors& gradients
   }
   observer_->on_leave_backward(call);
   unit.visited = true;
-  mesh_.context.tick();
+  pace();
   using enum UnitCall::State;
   const UnitCall::State state = std::exchange(call.state, kDone);
   if (state == kAwaitingBackward || state == kInBackward)
@@ -403,8 +410,17 @@ void ShardedModel::all_reduce_tp_replicated() const {
   mesh_.tp.exchange(outgoing, incoming);
 }
 
-void ShardedModel::on_masters_changed() {
-  for (const BucketState& state : buckets_) state.bucket->on_masters_changed();
+std::vector<bool> ShardedModel::used_slices() const {
+  if (slices_.empty()) return {};
+  Tensors counts;
+  for (const Slice& slice : slices_) counts.push_back(slice.uses);
+  const at::Tensor is_used = download(at::stack(counts)).gt(0);
+  const bool* first = is_used.const_data_ptr<bool>();
+  return std::vector<bool>(first, first + is_used.numel());
+}
+
+void ShardedModel::on_masters_changed(Casts casts) {
+  for (const BucketState& state : buckets_) state.bucket->on_masters_changed(casts);
 }
 
 void ShardedModel::clear_gradients() {

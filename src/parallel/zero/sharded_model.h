@@ -103,7 +103,9 @@ class ShardedModel final : private BackwardObserver {
   const std::vector<Slice>& slices() const { return slices_; }
   // Also has an empty slice for each piece that has no values on this rank.
   std::vector<Slice> all_slices() const;
-  void on_masters_changed();
+  // Slice::has_gradient() of each, with one wait for a GPU.
+  std::vector<bool> used_slices() const;
+  void on_masters_changed(Casts casts = Casts::kStale);
   void clear_gradients();
 
   const Mesh& mesh() const { return mesh_; }
@@ -149,6 +151,7 @@ class ShardedModel final : private BackwardObserver {
   bool gathers_by_unit() const {
     return sharded_.weights && spec_.cadence == Cadence::kPerMicroBatch;
   }
+  void pace();
   void acquire(int unit, bool backward);
   void release(int unit);
   void prefetch_and_reshard();
@@ -174,6 +177,7 @@ class ShardedModel final : private BackwardObserver {
   Prefetcher::Horizon horizon_ = Prefetcher::Horizon::kPass;
   std::deque<const BucketState*> reducing_;  // whose whole gradients are still held, oldest first
   int64_t peak_gathered_ = 0;
+  LeadLimit lead_;
 
   BackwardObserver* observer_ = this;
   Bucket::Submit submit_;

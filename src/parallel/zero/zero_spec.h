@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "comm/wires.h"
+#include "parallel/sizes.h"
 
 namespace farspan {
 
@@ -44,7 +45,8 @@ struct ZeroSpec {
   CodecSpec gradients;
   CodecSpec weights;
   at::ScalarType dtype = at::kFloat;  // of compute; master weights and gradient sums are fp32
-  int64_t bucket_bytes = 8'000'000;
+  int64_t bucket_bytes = work_sizes(false).bucket_bytes;
+  bool splits_units = true;  // see WorkSizes
   int64_t prefetch_bytes = 16'000'000;
   OrderCheck order_check = OrderCheck::kEveryCollective;
   Cadence cadence = Cadence::kPerMicroBatch;
