@@ -108,12 +108,26 @@ class PythonHost final : public Host {
     return in_python<Error>([&] { return module_.attr("has_nccl")().cast<bool>(); });
   }
 
+  std::string identify_gpu(c10::Device device) override {
+    return in_python<Error>([&] {
+      return module_.attr("identify_gpu")(static_cast<int>(device.index())).cast<std::string>();
+    });
+  }
+
+  int run_doctor() override {
+    return in_python<Error>([&] { return module_.attr("run_doctor")().cast<int>(); });
+  }
+
   c10::intrusive_ptr<c10d::Backend> make_backend(const BackendOptions& options) override {
     return in_python<TransferError>([&] {
-      const py::object backend = module_.attr(options.nccl ? "make_nccl" : "make_gloo")(
-          options.store, options.rank, options.world_ranks.size(),
-          options.nccl ? options.interface.name : options.interface.address,
-          options.timeout.count());
+      const size_t size = options.world_ranks.size();
+      const py::object backend =
+          options.nccl_device
+              ? module_.attr("make_nccl")(options.store, options.rank, size, options.interface.name,
+                                          options.timeout.count(),
+                                          static_cast<int>(options.nccl_device->index()))
+              : module_.attr("make_gloo")(options.store, options.rank, size,
+                                          options.interface.address, options.timeout.count());
       return c10::intrusive_ptr<c10d::Backend>::reclaim_copy(backend.cast<c10d::Backend*>());
     });
   }

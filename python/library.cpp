@@ -9,6 +9,8 @@
 #include "base/error.h"
 #include "frontends/module/layers.h"
 #include "frontends/module/saving.h"
+#include "ops/cpu/panels.h"
+#include "ops/kernel_check.h"
 
 namespace farspan {
 namespace {
@@ -31,14 +33,27 @@ std::function<Result(Arguments...)> callable(py::object function) {
   };
 }
 
+Communicator::Backend backend_of(py::handle backend) {
+  return Communicator::Backend::reclaim_copy(backend.cast<c10d::Backend*>());
+}
+
+void bind_checks(py::module_& module) {
+  module.def("is_nccl", [](py::handle backend) {
+    return Group(backend_of(backend), {{}}, RankContext()).is_nccl_backed();
+  });
+  module.def("has_bf16_instructions", kernel::has_bf16_instructions);
+  module.def("why_no_kernels", [](c10::Device device) { return Kernels::on(device).why_plain(); });
+  module.def("check_kernels", check_kernels, NoGil());
+}
+
 void bind_communicator(py::module_& module) {
   py::class_<Communicator, CommunicatorPointer>(module, "Communicator")
-      .def(py::init([](py::handle backend, c10::Device device) {
+      .def(py::init([](py::handle backend, c10::Device device, py::handle host_backend) {
         if (backend.is_none()) return std::make_shared<Communicator>(device);
-        const auto held =
-            c10::intrusive_ptr<c10d::Backend>::reclaim_copy(backend.cast<c10d::Backend*>());
+        const Communicator::Backend held = backend_of(backend);
+        const Communicator::Backend host = backend_of(host_backend);
         const py::gil_scoped_release no_gil;
-        return std::make_shared<Communicator>(held, device);
+        return std::make_shared<Communicator>(held, device, host);
       }))
       .def(
           "all_reduce",
@@ -168,6 +183,7 @@ void bind_library(py::module_& module) {
       PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
     }
   });
+  bind_checks(module);
   bind_communicator(module);
   bind_layers(module);
   bind_module_state(module);

@@ -27,6 +27,10 @@ class Group {
   explicit Group(c10::Device device = c10::kCPU);
   // Collective. The backend must not be used for anything else.
   explicit Group(const c10::intrusive_ptr<c10d::Backend>& backend, c10::Device device = c10::kCPU);
+  // Likewise, with a second backend of the same ranks for data on the CPU. On NCCL alone, a sharded
+  // module waits for the GPU before each transfer, to check that all ranks mean the same one.
+  Group(const c10::intrusive_ptr<c10d::Backend>& nccl, c10::Device device,
+        const c10::intrusive_ptr<c10d::Backend>& host);
 
   int rank() const;
   int size() const;

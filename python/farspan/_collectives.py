@@ -5,7 +5,7 @@ import weakref
 import torch
 import torch.distributed as dist
 
-from farspan import _core
+from farspan import _backends, _core
 
 _ResultFuture = torch.futures.Future[tuple[str, torch.Tensor]]
 _ByDevice = dict[torch.device, _core.Communicator]
@@ -22,15 +22,18 @@ def communicator_of(group: dist.ProcessGroup | None, device: torch.device) -> _c
         group = dist.group.WORLD
     known = _WITHOUT_A_GROUP if group is None else _COMMUNICATORS.setdefault(group, {})
     if device not in known:
-        backend = None
+        backend = host = None
         if group is not None and dist.get_world_size(group) > 1:
-            backend = _duplicate_backend(group, device)
-        known[device] = _core.Communicator(backend, device)
+            backend, host = _duplicate_backend(group, device)
+        known[device] = _core.Communicator(backend, device, host)
     return known[device]
 
 
-def _duplicate_backend(group: dist.ProcessGroup, device: torch.device) -> object:
-    """Uses the group's store, so that ranks outside the group need not take part."""
+def _duplicate_backend(group: dist.ProcessGroup, device: torch.device) -> tuple[object, object]:
+    """Returns a copy of the group's backend and, beside NCCL, one for data on the CPU.
+
+    They use the group's store, so that ranks outside the group need not take part.
+    """
     try:
         original = group._get_backend(device)
     except RuntimeError as error:
@@ -39,16 +42,16 @@ def _duplicate_backend(group: dist.ProcessGroup, device: torch.device) -> object
             "group's device first, or pass device= to the parallel linear"
         ) from error
     store = dist.PrefixStore(f"farspan/{device.type}", group.get_group_store())
-    arguments = (store, group.rank(), group.size())
+    place = (group.rank(), group.size())
     if isinstance(original, dist.ProcessGroupGloo):
-        return dist.ProcessGroupGloo(*arguments, original.options._timeout)
-    if dist.is_nccl_available() and isinstance(original, dist.ProcessGroupNCCL):
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = original.options._timeout
-        duplicate = dist.ProcessGroupNCCL(*arguments, options)
+        return dist.ProcessGroupGloo(store, *place, original.options._timeout), None
+    if original.name().startswith("nccl"):
+        timeout = original.options._timeout
+        nccl = _backends.connect_nccl(store, *place, timeout, device)
         # destroy_process_group() does not know about it.
-        weakref.finalize(group, duplicate.shutdown)
-        return duplicate
+        weakref.finalize(group, nccl.shutdown)
+        host_store = dist.PrefixStore("host", store)
+        return nccl, _backends.connect_gloo_if_possible(host_store, *place, timeout)
     raise ValueError(f"the group's backend is {dist.get_backend(group)}; it must be gloo or nccl")
 
 

@@ -6,8 +6,10 @@ from datetime import timedelta
 from types import ModuleType
 from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 
+from farspan import _backends
 from farspan._data import csv_table, tables
 
 # With the kernels package, transformers fetches code from the hub and runs it. For some models it
@@ -35,13 +37,25 @@ def has_nccl() -> bool:
     return dist.is_nccl_available()
 
 
-def make_nccl(store: dist.Store, rank: int, size: int, interface: str, timeout: int) -> object:
+def identify_gpu(index: int) -> str:
+    return _backends.identify_gpu(index)
+
+
+def make_nccl(
+    store: dist.Store, rank: int, size: int, interface: str, timeout: int, gpu: int
+) -> object:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    # Its monitor would poll the store, and the watchdog takes any traffic for progress.
+    # The watchdog does the work of these monitors, whose traffic it would have to tell apart.
     os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timedelta(seconds=timeout)
-    return dist.ProcessGroupNCCL(store, rank, size, options)
+    os.environ.setdefault("NCCL_RAS_ENABLE", "0")
+    device = torch.device("cuda", gpu)
+    return _backends.connect_nccl(store, rank, size, timedelta(seconds=timeout), device)
+
+
+def run_doctor() -> int:
+    from farspan import _doctor
+
+    return _doctor.run()
 
 
 def fetch_model(name: bytes, revision: bytes, patterns: list[str]) -> bytes:

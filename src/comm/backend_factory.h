@@ -1,8 +1,11 @@
 #pragma once
 
+#include <c10/core/Device.h>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <chrono>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "net/host.h"
@@ -20,7 +23,7 @@ struct BackendOptions {
   int rank = 0;         // within the group
   Interface interface;  // of this host
   std::chrono::seconds timeout;
-  bool nccl = false;
+  std::optional<c10::Device> nccl_device;  // without one, the backend is for the CPU
 };
 
 // Makes the c10d backends that carry a site's bytes: Gloo and NCCL under Python, or MPI.
@@ -28,6 +31,9 @@ class BackendFactory {
  public:
   virtual ~BackendFactory() = default;
   virtual bool has_nccl() { return false; }
+  // Text that is the same in all processes that use this GPU, whatever number each has for it. It
+  // is empty if the factory cannot tell.
+  virtual std::string identify_gpu(c10::Device /*device*/) { return ""; }
   virtual c10::intrusive_ptr<c10d::Backend> make_backend(const BackendOptions& options) = 0;
 };
 

@@ -44,6 +44,13 @@ class Routes {
   std::map<int, std::vector<int>> hosts_;  // each host's ranks
 };
 
+// Every rank knows the size of every part, so all give the same answer.
+bool is_empty(const CollectiveArg& arg) {
+  return arg.mine.numel() == 0 && std::ranges::all_of(arg.parts, [](const at::Tensor& part) {
+           return !part.defined() || part.numel() == 0;
+         });
+}
+
 // The second phase of a hierarchical all-gather: relays forward remote parts within their host.
 void broadcast_within_host(const Group& group, const Routes& routes,
                            const std::vector<CollectiveArg>& args) {
@@ -137,7 +144,8 @@ std::vector<std::string> all_gather_bytes(const Group& group, const std::string&
 }  // namespace
 
 void all_gather(const Group& group, std::vector<CollectiveArg> args) {
-  std::erase_if(args, [&](const auto& arg) { return try_all_gather_on_nccl(group, arg); });
+  std::erase_if(
+      args, [&](const auto& arg) { return is_empty(arg) || try_all_gather_on_nccl(group, arg); });
   if (args.empty()) return;
   const Routes routes(group);
   const int me = group.rank();
@@ -165,8 +173,9 @@ void all_gather(const Group& group, std::vector<CollectiveArg> args) {
 }
 
 void reduce_scatter(const Group& group, std::vector<CollectiveArg> args, AccumulateMode mode) {
-  std::erase_if(args,
-                [&](const auto& arg) { return try_reduce_scatter_on_nccl(group, arg, mode); });
+  std::erase_if(args, [&](const auto& arg) {
+    return is_empty(arg) || try_reduce_scatter_on_nccl(group, arg, mode);
+  });
   if (args.empty()) return;
   const Routes routes(group);
   const int me = group.rank();
@@ -197,6 +206,7 @@ void all_reduce(const Group& group, const std::vector<AllReduceArg>& args) {
   if (group.size() == 2 && !group.is_nccl_backed()) return all_reduce_pair(group, args);
   std::vector<CollectiveArg> scattered;
   for (const AllReduceArg& arg : args) {
+    if (try_all_reduce_on_nccl(group, arg)) continue;
     // Parts end at block boundaries, so a value's scale does not depend on the number of ranks.
     const int64_t count = arg.values.numel();
     const int64_t blocks = (count + kBlockValues - 1) / kBlockValues;

@@ -87,8 +87,9 @@ bool is_gloo(const c10::intrusive_ptr<c10d::Backend>& backend) {
   return backend && backend->getBackendName() == "gloo";
 }
 
+// PyTorch's are called nccl, nccl2 and nccl-lazy.
 bool is_nccl(const c10::intrusive_ptr<c10d::Backend>& backend) {
-  return backend && backend->getBackendName() == "nccl";
+  return backend && backend->getBackendName().starts_with("nccl");
 }
 
 void transfer(const RankContext& context, int64_t sent_bytes, const std::function<void()>& move) {
@@ -219,6 +220,12 @@ void Group::nccl_all_gather(at::Tensor whole, at::Tensor mine) const {
 void Group::nccl_reduce_scatter(at::Tensor mine, at::Tensor whole) const {
   transfer(state_->context, (size() - 1) * static_cast<int64_t>(mine.nbytes()),
            [&] { state_->backend->_reduce_scatter_base(mine, whole)->wait(); });
+}
+
+void Group::nccl_all_reduce(const at::Tensor& values) const {
+  Tensors tensors{values};
+  transfer(state_->context, 2 * (size() - 1) * static_cast<int64_t>(values.nbytes()) / size(),
+           [&] { state_->backend->allreduce(tensors)->wait(); });
 }
 
 void Group::exchange(const std::vector<Outgoing>& outgoing,

@@ -69,10 +69,11 @@ class Group {
   // Whether several lanes of one worker may use it at once; see Note [Lanes].
   bool allows_lanes() const;
 
-  // NCCL's all-gather and reduce-scatter, of flat tensors, where `whole` is size() times `mine`.
+  // NCCL's own collectives, of flat tensors, where `whole` is size() times `mine`.
   bool is_nccl_backed() const;
   void nccl_all_gather(at::Tensor whole, at::Tensor mine) const;
   void nccl_reduce_scatter(at::Tensor mine, at::Tensor whole) const;
+  void nccl_all_reduce(const at::Tensor& values) const;
 
  private:
   struct State;

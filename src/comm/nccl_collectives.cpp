@@ -6,11 +6,16 @@
 namespace farspan {
 namespace {
 
-// Gives the same answer on every rank. Small tensors are better batched into one all-to-all.
+// Smaller tensors are better batched into one all-to-all.
+constexpr int64_t kMinValues = 8192;
+
+bool suits_nccl(const Group& group, const CodecSpec& codec, const at::Tensor& values) {
+  return group.is_nccl_backed() && codec.wire == Wire::kExact && values.numel() >= kMinValues;
+}
+
+// Gives the same answer on every rank.
 bool can_use_nccl(const Group& group, const CollectiveArg& arg) {
-  constexpr int64_t kMinValues = 1024;
-  return group.is_nccl_backed() && arg.codec.wire == Wire::kExact &&
-         arg.mine.numel() >= kMinValues &&
+  return suits_nccl(group, arg.codec, arg.mine) &&
          std::ranges::all_of(arg.parts, [&](const at::Tensor& part) {
            return !part.defined() || part.numel() == arg.mine.numel();
          });
@@ -80,6 +85,15 @@ bool try_reduce_scatter_on_nccl(const Group& group, const CollectiveArg& arg, Ac
   } else {
     arg.mine.copy_(sum);
   }
+  return true;
+}
+
+bool try_all_reduce_on_nccl(const Group& group, const AllReduceArg& arg) {
+  if (!suits_nccl(group, arg.codec, arg.values)) return false;
+  record_stream(arg.values);
+  if (arg.codec.stats)
+    arg.codec.stats->sent_bytes += 2 * (group.size() - 1) * arg.values.nbytes() / group.size();
+  group.nccl_all_reduce(arg.values);
   return true;
 }
 

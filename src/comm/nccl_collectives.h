@@ -8,5 +8,6 @@ namespace farspan {
 
 bool try_all_gather_on_nccl(const Group& group, const CollectiveArg& arg);
 bool try_reduce_scatter_on_nccl(const Group& group, const CollectiveArg& arg, AccumulateMode mode);
+bool try_all_reduce_on_nccl(const Group& group, const AllReduceArg& arg);
 
 }  // namespace farspan

@@ -122,14 +122,14 @@ int Rendezvous::local_rank() const {
 }
 
 RankContext Rendezvous::join(c10::Device device) {
+  has_own_gpus_ = !device.is_cpu();
   if (env_.ranks > 1) {
-    // A scheduler may show each rank one GPU of its own, which they all call number 0.
-    const std::string gpu = fmt::format("{} {} {}", hosts_[env_.rank],
-                                        environment_variable("CUDA_VISIBLE_DEVICES"), device.str());
-    std::vector<std::string> gpus = share("device", device.is_cpu() ? "cpu" : gpu);
+    std::string own = device.is_cpu() ? "cpu" : backends_.identify_gpu(device);
+    if (own.empty()) own = fmt::format("{} of host {}", device.str(), hosts_[env_.rank]);
+    std::vector<std::string> gpus = share("device", own);
     const bool all_on_gpus = std::erase(gpus, "cpu") == 0;
     share_a_gpu_ = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
-    use_nccl_ = all_on_gpus && !share_a_gpu_ && backends_.has_nccl();
+    has_own_gpus_ = all_on_gpus && !share_a_gpu_;
   }
   return RankContext(device, activity_);
 }
@@ -150,15 +150,21 @@ Group Rendezvous::make_group(const RankContext& context, const std::string& name
   const Activity::Waiting waiting = context.waiting();
   BackendOptions options{store, world_ranks, rank, interface_, kTransportTimeout};
   Group group(backends_.make_backend(options), members, context);
-  if (!use_nccl_ || use != GroupUse::kDeviceCollectives) return group;
+  if (!has_own_gpus_ || use != GroupUse::kDeviceCollectives || !backends_.has_nccl()) return group;
+
+  // A run that begins again makes its groups again. The old communicator holds memory on the GPU,
+  // and its last collectives may never end.
+  c10::intrusive_ptr<c10d::Backend>& nccl = nccl_backends_[key];
+  if (nccl) nccl->abort();
   options.store = c10::make_intrusive<c10d::PrefixStore>("nccl", store);
-  options.nccl = true;
-  return group.with_nccl(nccl_backends_.emplace_back(backends_.make_backend(options)));
+  options.nccl_device = context.device();
+  nccl = backends_.make_backend(options);
+  return group.with_nccl(nccl);
 }
 
 void Rendezvous::shut_down() {
   const Activity::Waiting waiting(*activity_);
-  for (const auto& backend : nccl_backends_) backend->shutdown();
+  for (const auto& [name, backend] : nccl_backends_) backend->shutdown();
 }
 
 }  // namespace farspan

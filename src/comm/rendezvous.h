@@ -34,6 +34,7 @@ class Rendezvous {
   RankContext join(c10::Device device);
   // NCCL refuses ranks that share a GPU, so their tensors then go through host memory.
   bool ranks_share_a_gpu() const { return share_a_gpu_; }
+  bool ranks_have_own_gpus() const { return has_own_gpus_; }
 
   // With `context` bound, this is a GroupFactory.
   Group make_group(const RankContext& context, const std::string& name,
@@ -57,8 +58,8 @@ class Rendezvous {
   std::vector<int> hosts_{0};               // by rank; see number_hosts()
   std::map<std::string, int> groups_made_;  // by name, since a run may begin again
   bool share_a_gpu_ = false;
-  bool use_nccl_ = false;
-  std::vector<c10::intrusive_ptr<c10d::Backend>> nccl_backends_;
+  bool has_own_gpus_ = false;
+  std::map<std::string, c10::intrusive_ptr<c10d::Backend>> nccl_backends_;  // by name
   std::unique_ptr<Watchdog> watchdog_;
 };
 

@@ -1,7 +1,10 @@
 #include "comm/worker.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <deque>
 #include <exception>
@@ -34,7 +37,8 @@ bool Work::is_running() const {
 }
 
 struct CommWorker::Queue {
-  Queue(RankContext rank, int lane_count) : context(std::move(rank)), lanes(lane_count) {}
+  Queue(RankContext rank, int lane_count)
+      : context(std::move(rank)), lanes(lane_count), streams(std::max(1, lanes)) {}
 
   struct Task {
     std::string operation;
@@ -66,29 +70,35 @@ struct CommWorker::Queue {
     return failure;
   }
 
-  void serve(int lane) {
+  void run(Task& task, int lane) {
     const c10::NoGradGuard no_grad;
-    bool started = false;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    try {
+      if (const std::exception_ptr earlier = first_failure()) std::rethrow_exception(earlier);
+      if (!streams[lane]) streams[lane] = side_stream(context.device());
+      const c10::OptionalStreamGuard on_stream(streams[lane]);
+      context.enter(task.operation);
+      const Trace::Span span = context.span(Trace::kTransfer, task.operation);
+      task.inputs.wait();
+      // The task's tensors are freed before its waiter goes on.
+      std::exchange(task.run, nullptr)();
+      task.done.set_value(StreamEvent(context.device()));
+    } catch (...) {
+      task.done.set_exception(first_failure(std::current_exception()));
+    }
+  }
+
+  void serve(int lane) {
     while (std::optional<Task> task = next(lane)) {
       Lane::current().take_turn(lane, [this] { pass_turn(); });
-      try {
-        if (const std::exception_ptr earlier = first_failure()) std::rethrow_exception(earlier);
-        if (!std::exchange(started, true)) use_side_stream(context.device());
-        context.enter(task->operation);
-        const Trace::Span span = context.span(Trace::kTransfer, task->operation);
-        task->inputs.wait();
-        // The task's tensors are freed before its waiter goes on.
-        std::exchange(task->run, nullptr)();
-        task->done.set_value(StreamEvent(context.device()));
-      } catch (...) {
-        task->done.set_exception(first_failure(std::current_exception()));
-      }
+      run(*task, lane);
       Lane::current().pass_turn();
     }
   }
 
   RankContext context;
   int lanes;
+  std::vector<std::optional<c10::Stream>> streams;  // by lane
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<Task> tasks;
@@ -116,12 +126,16 @@ CommWorker::~CommWorker() {
 }
 
 Work CommWorker::submit(std::string operation, std::function<void()> task) {
-  std::promise<StreamEvent> done;
-  Work work(done.get_future().share(), queue_->context);
+  Queue::Task queued{
+      std::move(operation), std::move(task), {}, StreamEvent(queue_->context.device())};
+  Work work(queued.done.get_future().share(), queue_->context);
+  if (threads_.empty()) {
+    queue_->run(queued, 0);
+    return work;
+  }
   {
     const std::scoped_lock lock(queue_->mutex);
-    queue_->tasks.push_back({std::move(operation), std::move(task), std::move(done),
-                             StreamEvent(queue_->context.device())});
+    queue_->tasks.push_back(std::move(queued));
   }
   queue_->changed.notify_all();
   return work;

@@ -42,6 +42,11 @@ class Work {
 // and the second is encoded and announced. A worker with several lanes deals its tasks to that many
 // threads in turn, and starts each as soon as the one before has posted its first transfer. Its
 // groups must allow that, and a task that touches what an earlier one does must wait for it.
+//
+// Note [Launch order]: NCCL can deadlock unless all ranks launch the collectives of all their
+// communicators in one order. So groups on NCCL share a worker. Where the caller makes collectives
+// too, that worker has no lanes: each task runs within submit(), and only queues work on its
+// stream.
 class CommWorker {
  public:
   explicit CommWorker(const RankContext& context, int lanes = 1);

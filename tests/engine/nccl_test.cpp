@@ -23,5 +23,17 @@ TEST_F(OnNccl, QuantizedWiresTrainAsOnOtherBackends) {
                     train({4, flags, kLargeLayers})));
 }
 
+TEST_F(OnNccl, ACollectiveOfNothingMakesNoCall) {
+  const Cluster cluster(2);
+  cluster.offer_nccl_collectives();
+  cluster.run([](const Rank& rank) {
+    const at::Tensor none = at::empty({0});
+    all_gather(rank.world, {{{none, none}, none}});
+    reduce_scatter(rank.world, {{{none, none}, none}});
+    all_reduce(rank.world, {{none}});
+  });
+  EXPECT_EQ(cluster.calls(0), 0);
+}
+
 }  // namespace
 }  // namespace farspan

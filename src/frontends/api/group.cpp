@@ -1,3 +1,5 @@
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
 #include "frontends/api/access.h"
 
 namespace farspan::inline v1 {
@@ -5,7 +7,11 @@ namespace farspan::inline v1 {
 Group::Group(c10::Device device) : communicator_(std::make_shared<Communicator>(device)) {}
 
 Group::Group(const c10::intrusive_ptr<c10d::Backend>& backend, c10::Device device)
-    : communicator_(std::make_shared<Communicator>(backend, device)) {}
+    : Group(backend, device, nullptr) {}
+
+Group::Group(const c10::intrusive_ptr<c10d::Backend>& nccl, c10::Device device,
+             const c10::intrusive_ptr<c10d::Backend>& host)
+    : communicator_(std::make_shared<Communicator>(nccl, device, host)) {}
 
 int Group::rank() const {
   return communicator_->rank();

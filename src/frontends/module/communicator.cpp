@@ -8,21 +8,25 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "comm/collectives.h"
-#include "comm/packing.h"
 #include "net/host.h"
+#include "ops/kernel_check.h"
 
 namespace farspan {
 namespace {
 
-Group group_on(const Communicator::Backend& backend, const RankContext& context) {
-  check_gpu_codecs(context.device());
+Group group_on(const Communicator::Backend& backend, const Communicator::Backend& host_backend,
+               const RankContext& context) {
+  if (!context.device().is_cpu()) check_kernels(context.device());
   std::vector<Group::Member> members;
   members.reserve(backend->getSize());
   for (int rank = 0; rank < backend->getSize(); ++rank) members.push_back({rank, rank});
-  const std::vector<int> hosts =
-      number_hosts(all_gather_text(Group(backend, members, context), host_identity()));
+  const auto make = [&] {
+    return host_backend ? Group(host_backend, members, context).with_nccl(backend)
+                        : Group(backend, members, context);
+  };
+  const std::vector<int> hosts = number_hosts(all_gather_text(make(), host_identity()));
   for (Group::Member& member : members) member.host = hosts[member.world_rank];
-  return {backend, members, context};
+  return make();
 }
 
 std::string describe(const at::Tensor& values, size_t first_dimension = 0) {
@@ -63,8 +67,8 @@ void sum_in_place(const Group& group, const Tensors& tensors, const std::vector<
 
 Communicator::Communicator(c10::Device device) : context_(device), group_(context_) {}
 
-Communicator::Communicator(const Backend& backend, c10::Device device)
-    : context_(device), group_(group_on(backend, context_)) {}
+Communicator::Communicator(const Backend& backend, c10::Device device, const Backend& host_backend)
+    : context_(device), group_(group_on(backend, host_backend, context_)) {}
 
 void Communicator::check_device(const at::Tensor& values) const {
   if (values.device() == context_.device()) return;
@@ -79,8 +83,10 @@ const Group& Communicator::idle() const {
 
 TensorParallelGroup& Communicator::tensor_parallel(Wire wire) {
   return tensor_parallel_
-      .try_emplace(wire, Mesh{.context = context_, .world = group_, .worker = worker_},
-                   TensorParallelSpec{{.wire = wire, .by_token = true}})
+      .try_emplace(
+          wire, Mesh{.context = context_, .world = group_, .worker = worker_},
+          TensorParallelSpec{.activations = {.wire = wire, .by_token = true},
+                             .round_tokens = work_sizes(group_.is_nccl_backed()).round_tokens})
       .first->second;
 }
 

@@ -21,8 +21,9 @@ class Communicator {
 
   // A group of one rank, whose tensors are on `device`.
   explicit Communicator(c10::Device device);
-  // Collective. Nothing else may use the backend.
-  Communicator(const Backend& backend, c10::Device device);
+  // Collective. Nothing else may use the backends. Beside NCCL, a `host_backend` lets the ranks
+  // compare notes without waiting for their GPUs.
+  Communicator(const Backend& backend, c10::Device device, const Backend& host_backend);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
@@ -53,7 +54,9 @@ class Communicator {
  private:
   RankContext context_;
   Group group_;
-  std::shared_ptr<CommWorker> worker_ = std::make_shared<CommWorker>(context_);
+  // See Note [Launch order].
+  std::shared_ptr<CommWorker> worker_ =
+      std::make_shared<CommWorker>(context_, group_.is_nccl_backed() ? 0 : 1);
   std::map<Wire, TensorParallelGroup> tensor_parallel_;
 };
 

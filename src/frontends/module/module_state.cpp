@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "comm/collectives.h"
-#include "comm/gpu_codec.h"
+#include "ops/kernels.h"
 
 namespace farspan {
 namespace {
@@ -35,10 +35,8 @@ void check_weights(const std::vector<ShardedModuleState::Weight>& weights,
                                  c10::toString(dtype), leaf.requires_grad()),
                      hash);
   }
-  if (!weights[0].leaf.is_cpu()) {
-    for (const TensorKind kind : {TensorKind::kGradients, TensorKind::kWeights})
-      gpu::check_wire(wire_for(settings.wire, kind));
-  }
+  for (const TensorKind kind : {TensorKind::kGradients, TensorKind::kWeights})
+    Kernels::on(weights[0].leaf.device()).check_wire(wire_for(settings.wire, kind));
   settings.replicas->agree("what they shard",
                            fmt::format("zero {}, wire {}, {} parameters that hash to {}",
                                        settings.zero, settings.wire, weights.size(), to_hex(hash)));
@@ -106,12 +104,15 @@ void ShardedModuleState::build(const std::vector<std::string>& names) {
     units[weight.unit].parameters.push_back(&parameter);
     first_values.push_back(weight.leaf);
   }
-  const ZeroSpec sharding{.zero = settings_.zero,
-                          .gradients = {wire_for(settings_.wire, TensorKind::kGradients)},
-                          .weights = {wire_for(settings_.wire, TensorKind::kWeights)}};
   broadcast_if_different(*settings_.replicas, std::exchange(first_values, {}));
 
   const Group& all = settings_.replicas->idle();
+  const WorkSizes sizes = work_sizes(/*on_gpus=*/all.is_nccl_backed());
+  const ZeroSpec sharding{.zero = settings_.zero,
+                          .gradients = {wire_for(settings_.wire, TensorKind::kGradients)},
+                          .weights = {wire_for(settings_.wire, TensorKind::kWeights)},
+                          .bucket_bytes = sizes.bucket_bytes,
+                          .splits_units = sizes.splits_units};
   const RankContext& context = settings_.replicas->context();
   const Group alone(context, all.rank());
   const bool shards = settings_.zero > 0;
