@@ -151,6 +151,8 @@ bool uses_table(const CLI::App& command) {
 
 void declare_tools(CLI::App& program, Invocation& invocation) {
   Options& options = invocation.options;
+  program.add_subcommand("doctor", "Check this machine: PyTorch, GPUs, kernels and a short run");
+
   CLI::App& keygen = *program.add_subcommand("keygen", "Make the keys of an edge and its cloud");
   keygen.add_option("--out", options.out, "The folder for edge.pem and cloud.pem")
       ->required()

@@ -26,6 +26,9 @@ class Host : public BackendFactory {
   virtual fs::path fetch_model(const ModelName& model,
                                const std::vector<std::string>& patterns) = 0;
 
+  // Checks this machine, prints what it finds, and returns the exit status.
+  virtual int run_doctor() = 0;
+
   // Those that this host has. They may be used for as long as it lives.
   virtual Libraries libraries() { return {}; }
 

@@ -78,14 +78,16 @@ void set_threads(int64_t wanted, int ranks_on_host) {
 }
 
 // Returns 0, or the signal for which this rank has saved and stopped.
-int serve(const Options& options, Rendezvous& rendezvous, const RankContext& context, int ranks,
+int serve(Options options, Rendezvous& rendezvous, const RankContext& context, int ranks,
           const std::shared_ptr<Rescue>& rescue, Host& host, Console& console) {
   std::vector<int> everyone(ranks);
   std::iota(everyone.begin(), everyone.end(), 0);
   const GroupFactory make_group = std::bind_front(&Rendezvous::make_group, &rendezvous, context);
   const Group world = make_group("job", everyone, GroupUse::kHostTransfers);
   const Mesh mesh{.context = context, .world = world, .factory = make_group};
-  if (options.command != Command::kPlan) return run_train(options, mesh, rescue, host, console);
+  const bool plans = options.command == Command::kPlan;
+  options.on_gpus = plans ? options.device == "cuda" : rendezvous.ranks_have_own_gpus();
+  if (!plans) return run_train(options, mesh, rescue, host, console);
   run_plan(options, mesh, host, console);
   return 0;
 }
@@ -176,6 +178,8 @@ int run_command(const std::vector<std::string>& arguments, Host& host) {
       run_report(invocation);
     } else if (options.command == Command::kKeygen) {
       run_keygen(options);
+    } else if (options.command == Command::kDoctor) {
+      return host.run_doctor();
     } else {
       return run_on_ranks(options, host);
     }

@@ -105,8 +105,8 @@ struct Writer {
 }  // namespace
 
 std::string_view command_name(Command command) {
-  constexpr std::array kNames = {"",        "train", "cloud",  "eval",   "generate",
-                                 "inspect", "plan",  "export", "report", "keygen"};
+  constexpr std::array kNames = {"",     "train",  "cloud",  "eval",   "generate", "inspect",
+                                 "plan", "export", "report", "keygen", "doctor"};
   return kNames.at(static_cast<size_t>(command));
 }
 

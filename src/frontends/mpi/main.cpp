@@ -56,6 +56,10 @@ class MpiHost final : public Host {
         ranks);
   }
 
+  int run_doctor() override {
+    throw InputError("farspan-mpi has no doctor, which needs Python; run farspan doctor");
+  }
+
   c10::intrusive_ptr<c10d::Backend> make_backend(const BackendOptions& options) override {
     return make_mpi_backend(MPI_COMM_WORLD, options.world_ranks);
   }
