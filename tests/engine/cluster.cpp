@@ -26,7 +26,7 @@ struct Offer {
 };
 
 // Where the ranks of one group meet, once for each call.
-struct Rendezvous {
+struct Meeting {
   std::map<int, Offer> offers;
   int64_t completed = 0;
   std::string fault;  // once set, the group is broken for good
@@ -39,6 +39,8 @@ int64_t sum_of_first(const std::vector<int64_t>& sizes, size_t count) {
 
 std::string fault_of(const std::map<int, Offer>& offers) {
   for (const auto& [rank, offer] : offers) {
+    if (!offer.sent.is_cpu() || !offer.received.is_cpu())
+      return fmt::format("rank {} gave a tensor on a GPU", rank);
     if (!offer.sent.is_contiguous() || !offer.received.is_contiguous()) {
       return fmt::format("rank {} gave a strided tensor", rank);
     }
@@ -78,8 +80,9 @@ struct Cluster::State {
   std::vector<int> hosts;
   std::chrono::milliseconds patience;
   bool as_nccl = false;
+  const Gpus* gpus = nullptr;
   std::mutex mutex;
-  std::map<std::pair<std::string, std::vector<int>>, Rendezvous> groups;
+  std::map<std::pair<std::string, std::vector<int>>, Meeting> groups;
   std::vector<Transfer> transfers;
   std::condition_variable recorded;
   std::string first_error;
@@ -97,7 +100,7 @@ struct Cluster::State {
   void meet(const std::string& purpose, const std::vector<int>& ranks, int rank, Offer offer) {
     std::unique_lock lock(mutex);
     record(purpose, ranks, rank, offer);
-    Rendezvous& group = groups[{purpose, ranks}];
+    Meeting& group = groups[{purpose, ranks}];
     const int64_t call = group.completed;
     const auto broken = [&] { return !group.fault.empty() || !first_error.empty(); };
 
@@ -144,7 +147,9 @@ class ThreadBackend : public c10d::Backend {
         ranks_(std::move(ranks)) {}
 
   // NOLINTNEXTLINE(readability-const-return-type): as c10d declares it
-  const std::string getBackendName() const override { return state_->as_nccl ? "nccl" : "threads"; }
+  const std::string getBackendName() const override {
+    return state_->as_nccl ? "nccl2" : "threads";
+  }
 
   c10::intrusive_ptr<c10d::Work> _allgather_base(
       at::Tensor& whole, at::Tensor& mine, const c10d::AllgatherOptions& /*unused*/) override {
@@ -157,6 +162,12 @@ class ThreadBackend : public c10d::Backend {
     auto work = swap_equal(terms, whole);
     mine.copy_(terms.view({getSize(), -1}).sum(0));
     return work;
+  }
+
+  c10::intrusive_ptr<c10d::Work> allreduce(Tensors& tensors,
+                                           const c10d::AllreduceOptions& /*unused*/) override {
+    at::Tensor whole = tensors.at(0).repeat(getSize());
+    return _reduce_scatter_base(tensors[0], whole, {});
   }
 
   c10::intrusive_ptr<c10d::Work> alltoall_base(at::Tensor& received, at::Tensor& sent,
@@ -201,6 +212,10 @@ void Cluster::offer_nccl_collectives() const {
   state_->as_nccl = true;
 }
 
+void Cluster::use(const Gpus& gpus) const {
+  state_->gpus = &gpus;
+}
+
 int Cluster::size() const {
   return static_cast<int>(state_->hosts.size());
 }
@@ -214,13 +229,19 @@ std::vector<std::string> Cluster::errors_of(const Body& body) const {
   std::vector<std::string> errors(size());
   const auto serve = [&](int index) {
     at::init_num_threads();
-    const RankContext context;
+    const Gpus* gpus = state_->gpus;
+    const RankContext context(gpus != nullptr ? gpus->open_next() : c10::kCPU);
+    const Gpus::Wrap as_nccl =
+        gpus != nullptr && gpus->nccl_on ? gpus->nccl_on(context.device()) : nullptr;
     const GroupFactory factory = [&](const std::string& purpose, const std::vector<int>& ranks,
-                                     GroupUse) {
+                                     GroupUse use) {
       std::vector<Group::Member> members;
       members.reserve(ranks.size());
       for (const int rank : ranks) members.push_back({rank, state_->hosts.at(rank)});
-      return Group(backend(purpose, ranks, index), members, context);
+      if (!as_nccl || use != GroupUse::kDeviceCollectives)
+        return Group(backend(purpose, ranks, index), members, context);
+      return Group(backend("host of " + purpose, ranks, index), members, context)
+          .with_nccl(as_nccl(backend(purpose, ranks, index)));
     };
     try {
       body(

@@ -29,6 +29,15 @@ struct Transfer {
   std::vector<int64_t> bytes_to;  // by rank of the job
 };
 
+// Devices for a cluster's ranks; see tests/device/.
+struct Gpus {
+  using Wrap = std::function<c10::intrusive_ptr<c10d::Backend>(c10::intrusive_ptr<c10d::Backend>)>;
+
+  std::function<c10::Device()> open_next;
+  // If set, it gives a rank the function that turns its backends into NCCL's.
+  std::function<Wrap(c10::Device)> nccl_on;
+};
+
 // A job whose ranks are threads, over a backend as strict as NCCL: a group's calls match by order
 // alone, and sizes that disagree or a strided tensor fail on every rank.
 class Cluster {
@@ -42,8 +51,10 @@ class Cluster {
                    std::chrono::milliseconds patience = std::chrono::seconds(30));
 
   int size() const;
-  // From now on its backends call themselves nccl, and have an all-gather and a reduce-scatter.
+  // From now on its backends call themselves nccl2, so the engine uses their own collectives.
   void offer_nccl_collectives() const;
+  // From now on each rank has a GPU. `gpus` must outlive the cluster.
+  void use(const Gpus& gpus) const;
 
   // Runs `body` on every rank. A rank that throws wakes the others, and its error is thrown here.
   void run(const Body& body) const;

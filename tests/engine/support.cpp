@@ -59,7 +59,8 @@ at::Tensor cut_region(const at::Tensor& whole, const Region& region) {
 }
 
 std::vector<StatePart> snapshot(std::vector<StatePart> parts) {
-  for (StatePart& part : parts) part.values = part.values.to(at::kFloat, false, /*copy=*/true);
+  for (StatePart& part : parts)
+    part.values = part.values.to(c10::kCPU, at::kFloat, false, /*copy=*/true);
   return parts;
 }
 

@@ -51,10 +51,22 @@ void apply_flags(Options& options, const std::string& flags) {
   }
 }
 
-Cluster cluster_of(const Recipe& recipe) {
-  Cluster cluster(recipe.hosts.empty() ? first_ranks(recipe.ranks) : recipe.hosts);
-  if (recipe.on_nccl) cluster.offer_nccl_collectives();
+const Gpus* gpus_of(const Recipe& recipe) {
+  return recipe.on_cpu ? nullptr : TrainingTest::gpus;
+}
+
+Cluster cluster_of(const Recipe& recipe, std::vector<int> hosts) {
+  Cluster cluster(std::move(hosts));
+  if (const Gpus* gpus = gpus_of(recipe)) {
+    cluster.use(*gpus);
+  } else if (recipe.on_nccl) {
+    cluster.offer_nccl_collectives();
+  }
   return cluster;
+}
+
+Cluster cluster_of(const Recipe& recipe) {
+  return cluster_of(recipe, recipe.hosts.empty() ? first_ranks(recipe.ranks) : recipe.hosts);
 }
 
 std::vector<StepOutcome> take_steps(const Recipe& recipe, const Job& job, Trainer& trainer,
@@ -114,6 +126,7 @@ JobInputs TrainingTest::inputs_of(const Recipe& recipe, SiteRole site) const {
   const std::string config = small_config(recipe.config);
   const ModelSource model{Engines().read(config, "config.json"), {{"config.json", config}}};
   Options options;
+  options.on_gpus = gpus_of(recipe) != nullptr ? static_cast<bool>(gpus->nccl_on) : recipe.on_nccl;
   options.model = "small";
   options.out = folder_ / "out";
   if (recipe.cloud_ranks > 0) {
@@ -159,7 +172,7 @@ Trained TrainingTest::train(const Recipe& recipe) const {
         [&](const Rank& rank) { serve(resolve_job(own), rank, Site(rank.context, rank.world)); });
   } else {
     const JobInputs far = inputs_of(recipe, SiteRole::kCloud);
-    run_two_sites(result.cluster, Cluster(recipe.cloud_ranks), folder_,
+    run_two_sites(result.cluster, cluster_of(recipe, first_ranks(recipe.cloud_ranks)), folder_,
                   [&](const Rank& rank, const Peer& peer) {
                     const SiteJob agreed = agree_on_job(is_cloud(peer) ? far : own, peer);
                     serve(agreed.job, rank, *agreed.site);
@@ -194,7 +207,8 @@ AssertionResult TrainingTest::matches_one_rank(const Recipe& recipe,
                                                const std::string& layout_flags) const {
   Recipe split = recipe;
   split.flags += " " + layout_flags;
-  const Recipe alone{1, recipe.flags, recipe.config, recipe.samples};
+  const Recipe alone{
+      .flags = recipe.flags, .config = recipe.config, .samples = recipe.samples, .on_cpu = true};
   return same_training(train(split), train(alone))
          << fmt::format(" ({} ranks, {})", split.ranks, split.flags);
 }

@@ -41,6 +41,7 @@ struct Recipe {
   int cloud_ranks = 0;     // if any, the ranks above are an edge's
   std::string cloud_flags;
   bool on_nccl = false;
+  bool on_cpu = false;  // even if the tests have GPUs
 };
 
 // Members of config.json for layers that are large enough for NCCL's own collectives.
@@ -64,6 +65,10 @@ struct Trained {
 
 // The one way in which these tests reach the trainer.
 class TrainingTest : public FolderTest {
+ public:
+  // Set by the test program that has them.
+  static inline const Gpus* gpus = nullptr;
+
  protected:
   JobInputs inputs_of(const Recipe& recipe, SiteRole site = SiteRole::kEdge) const;
   Job job_of(const Recipe& recipe) const;
@@ -72,7 +77,7 @@ class TrainingTest : public FolderTest {
   // The whole run, with its checkpoint and export in `folder_ / "out"`. Returns each rank's error.
   std::vector<std::string> run_to_the_end(const Recipe& recipe) const;
 
-  // The recipe's losses, norms and weights are those of one rank that runs each batch whole.
+  // The recipe's losses, norms and weights are those of one CPU rank that runs each batch whole.
   AssertionResult matches_one_rank(const Recipe& recipe, const std::string& layout_flags) const;
 };
 
