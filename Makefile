@@ -8,7 +8,7 @@ export PYTHON JOBS
 BUILD := build/dev
 COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
 
-.PHONY: demo demo-edge build test lint format bench fuzz sanitize stress families docs compare-release gpu-deps gpu-check configure lint-tools
+.PHONY: demo demo-edge build test lint format bench fuzz sanitize stress families docs compare-release versions gpu-deps gpu-build gpu-check configure lint-tools
 .NOTPARALLEL:
 
 demo: configure
@@ -75,15 +75,25 @@ compare-release: configure
 	$(COMPILE) --target farspan_python
 	$(PYTHON) tests/compare_release.py $(ARGS)
 
+TORCH := 2.11
+
+versions:
+	scripts/system-packages
+	scripts/python-env
+	scripts/versions $(TORCH)
+
 DEPS := build/gpu-deps
 DEVICE := cuda
 
 gpu-deps: configure
 	scripts/gpu-deps $(DEPS)
 
-# Installs nothing. Without .venv or PYTHON=, it uses python3.
+# Installs nothing. Without .venv or PYTHON=, it uses python3. ROWS names the rows to run.
 gpu-check:
-	PYTHON=$(wildcard $(PYTHON)) scripts/gpu-check $(DEPS) $(DEVICE)
+	PYTHON=$(wildcard $(PYTHON)) scripts/gpu-check $(DEPS) --device $(DEVICE) $(ROWS)
+
+gpu-build:
+	PYTHON=$(wildcard $(PYTHON)) scripts/gpu-check $(DEPS) --build-only
 
 configure:
 	@scripts/system-packages
