@@ -24,6 +24,7 @@ from bench.vision import vision
 DEFAULT_SUITES = {
     "links": links,
     "step": suites.step,
+    "bf16": suites.bf16,
     "hosts": suites.hosts,
     "memory": suites.memory,
     "saving": saving,

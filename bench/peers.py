@@ -1,4 +1,4 @@
-"""One rank of a peer trainer. All peers use Gloo, fp32, gradient clipping and fused AdamW."""
+"""One rank of a peer trainer. All peers use Gloo, fp32 weights, gradient clipping and fused AdamW."""
 
 import argparse
 import contextlib
@@ -57,15 +57,16 @@ def setup_wrapped(config: Any, args: argparse.Namespace) -> tuple[Any, Step]:
     whole = [p for p in model.parameters() if not isinstance(p, DTensor)]
     groups = [group for group in (split, whole) if group]
     optimizer = torch.optim.AdamW([{"params": group} for group in groups], args.lr, fused=True)
+    loss_of = torch.compile(cross_entropy) if args.compile else cross_entropy
 
     def step(batch: torch.Tensor) -> float:
         ids = batch if args.layout == "tensor" else local_batch(batch)
         # Passed explicitly, since the model would count only its own part of a split sequence.
         positions = torch.arange(ids.shape[-1] - 1).unsqueeze(0)
         with loss_parallel() if args.loss_parallel else contextlib.nullcontext():
-            loss = cross_entropy(
-                model(input_ids=ids[:, :-1], position_ids=positions).logits, ids[:, 1:]
-            )
+            with torch.autocast("cpu", torch.bfloat16, enabled=args.autocast):
+                logits = model(input_ids=ids[:, :-1], position_ids=positions).logits
+                loss = loss_of(logits, ids[:, 1:])
             loss.backward()
         if args.layout == "library":
             import farspan
@@ -189,6 +190,7 @@ def main() -> None:
     parser.add_argument("--half-gradients", action="store_true", help="ddp: fp16; fsdp2: bf16")
     parser.add_argument("--gpipe", action="store_true", help="pipeline: instead of 1F1B")
     parser.add_argument("--wire", default="exact", help="library")
+    parser.add_argument("--autocast", action="store_true", help="ddp: compute in bf16")
     parser.add_argument("--compile", action="store_true", help="ddp")
     for flag in ("--shared-inputs", "--sequence-parallel", "--loss-parallel"):
         parser.add_argument(flag, action="store_true", help="tensor")

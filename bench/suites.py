@@ -105,3 +105,17 @@ def step(report: Report, repeats: int) -> None:
                 growth[1],
                 large.model.parameters() / job.model.parameters(),
             )
+
+
+def bf16(report: Report, repeats: int) -> None:
+    """As `step`, against DDP under autocast."""
+    trainers = [
+        farspan("--zero 0 --dtype bf16"),
+        peer("DDP, autocast", "ddp --autocast", 2),
+        peer("DDP, autocast, torch.compile", "ddp --autocast --compile", 3),
+    ]
+    for name, job in (("The bench job", Job()), ("SmolLM2-135M's shape", Job(SMOLLM2_135M))):
+        ours, *theirs = results = compare(trainers, job, Link(None), repeats)
+        report.timings(name, results)
+        best = min(result.seconds for result in theirs)
+        report.at_least(f"{name}: speed over the faster DDP", best / ours.seconds, 1.4)
