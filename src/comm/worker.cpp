@@ -1,5 +1,6 @@
 #include "comm/worker.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
@@ -76,6 +77,8 @@ struct CommWorker::Queue {
     try {
       if (const std::exception_ptr earlier = first_failure()) std::rethrow_exception(earlier);
       if (!streams[lane]) streams[lane] = side_stream(context.device());
+      // A lane stays on its GPU between tasks, or freeing an event would open GPU 0.
+      if (lanes > 0 && streams[lane]) at::accelerator::setDeviceIndex(context.device().index());
       const c10::OptionalStreamGuard on_stream(streams[lane]);
       context.enter(task.operation);
       const Trace::Span span = context.span(Trace::kTransfer, task.operation);
