@@ -45,11 +45,11 @@ bool is_skipped(const StepStatistics& job) {
   return job.supervised == 0 || !std::isfinite(job.grad_norm.value_or(0));
 }
 
-// Any launch may block behind a collective that another rank has not joined, so a rank on a GPU
+// Any launch may block behind a collective of NCCL that another rank has not joined, so such a rank
 // counts as waiting all through a pass. Its ticks show that it is advancing.
-std::optional<Activity::Waiting> waiting_if_on_gpu(const RankContext& context) {
-  if (context.device().is_cpu()) return std::nullopt;
-  return std::optional<Activity::Waiting>(std::in_place, *context.activity());
+std::optional<Activity::Waiting> waiting_if_on_nccl(const Mesh& mesh) {
+  if (!mesh.dp.is_nccl_backed() && !mesh.tp.is_nccl_backed()) return std::nullopt;
+  return std::optional<Activity::Waiting>(std::in_place, *mesh.context.activity());
 }
 
 }  // namespace
@@ -103,7 +103,7 @@ StepOutcome Trainer::step(const StepInput& input) {
 
   const Batch batch = load_batch(job_.data, input.samples);
   prefetch_images(batch, input.next_samples);
-  const auto waiting = waiting_if_on_gpu(mesh_.context);
+  const auto waiting = waiting_if_on_nccl(mesh_);
   const Pass pass = run_pass(StepPlan::Kind::kTraining, batch, mean_scale(batch));
   const Totals totals = reduce_statistics(input, batch, pass);
   StepOutcome outcome = assess(input, batch, pass, totals);
@@ -263,7 +263,7 @@ std::optional<double> Trainer::evaluate(const std::optional<Dataset>& data,
 
     const Batch batch = load_batch(data, samples);
     prefetch_images(batch, {});
-    const auto waiting = waiting_if_on_gpu(mesh_.context);
+    const auto waiting = waiting_if_on_nccl(mesh_);
     const Pass pass = run_pass(kind, batch, 1);
     kind = pass.plan.kind;  // a site without the data learns from the plan when to stop
     loss += local_loss(pass);

@@ -87,6 +87,14 @@ TEST_F(GpuBudget, AStepWaitsOnlyForTheNormTheLossAndTheUses) {
   }
 }
 
+TEST_F(GpuBudget, APipelineTimesTheGpuAndNotItsLaunches) {
+  const auto waits = [&](const char* micro_batch) {
+    return counts_of(2, fmt::format("--pp 2 --micro-batch {}", micro_batch), "", 2)[kEventSync];
+  };
+  // Each further micro-batch has three chunks, forward and backward, over the two ranks.
+  EXPECT_EQ(waits("1") - waits("2"), 2 * 3);
+}
+
 TEST_F(GpuBudget, ALayerOnRaggedSamplesIsFused) {
   Counts layer = per_layer(1, "--dtype bf16 --optimizer adamw", kLargeLayers);
   EXPECT_EQ(layer["aten::_flash_attention_forward"], 1);

@@ -1,4 +1,5 @@
 #include "engine/training.h"
+#include "train/trainer.h"
 
 namespace farspan {
 namespace {
@@ -21,6 +22,27 @@ TEST_F(OnNccl, QuantizedWiresTrainAsOnOtherBackends) {
   EXPECT_TRUE(
       same_training(train({.ranks = 4, .flags = flags, .config = kLargeLayers, .on_nccl = true}),
                     train({4, flags, kLargeLayers})));
+}
+
+TEST_F(OnNccl, ARankCountsAsWaitingAllThroughAStep) {
+  const Job job = job_of({.ranks = 2, .on_nccl = true});
+  for (const bool on_nccl : {true, false}) {
+    const Cluster cluster(2);
+    if (on_nccl) cluster.offer_nccl_collectives();
+    cluster.run([&](const Rank& rank) {
+      const Site site(rank.context, rank.world);
+      Trainer trainer(
+          job, Mesh::make(rank.context, job.parallel.layout, rank.world, rank.make_group), site);
+      std::optional<bool> was_waiting;
+      const auto look = [&] {
+        was_waiting = rank.context.activity()->waiting();
+        return 0;
+      };
+      trainer.step({.samples = {0, 1}, .stop_signal = look});
+      EXPECT_EQ(was_waiting, on_nccl);
+      trainer.finish_update();
+    });
+  }
 }
 
 TEST_F(OnNccl, ACollectiveOfNothingMakesNoCall) {
