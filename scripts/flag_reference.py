@@ -21,7 +21,7 @@ INTRODUCTION = """\
 | edge | The edge sends it to its cloud, so `farspan cloud` does not take it. |
 | resume | It decides the result, so a [resumed run](checkpoints.md) must keep it. |
 """
-OTHER_COMMANDS = ("export", "report", "keygen")
+OTHER_COMMANDS = ("export", "report", "keygen", "doctor")
 
 
 def cell(text: str) -> str:

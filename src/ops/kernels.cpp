@@ -18,10 +18,8 @@ std::map<c10::DeviceType, const Kernels*>& installed_kernels() {
   return kernels;
 }
 
-// As softmax_weight() in ops/formulas/.
 at::Tensor softmax_weights(const at::Tensor& logits, const at::Tensor& largest) {
-  const at::Tensor powers = logits - largest.unsqueeze(1);
-  return powers.exp().add_(powers, 0);
+  return (logits - largest.unsqueeze(1)).exp_();
 }
 
 }  // namespace
@@ -86,6 +84,7 @@ void Kernels::softmax_sums(const at::Tensor& logits, const at::Tensor& targets,
                            const at::Tensor& sums) const {
   sums[0].copy_(logits.amax(1));
   sums[1].copy_(softmax_weights(logits, sums[0]).sum(1));
+  sums[1].add_(logits.amin(1).mul_(0));  // NaN for a logit of minus infinity
   sums[2].copy_(
       logits.gather(1, targets.clamp_min(0).unsqueeze(1)).squeeze(1).masked_fill(targets.lt(0), 0));
 }

@@ -106,12 +106,15 @@ TEST_P(EveryKernelTarget, AttentionPropagatesNanCausallyAndNotToTheNextCall) {
 // The twins are checked against autograd by the tests above, and by those of the loss.
 void expect_like_their_twins(const Kernels& kernels) {
   EXPECT_THAT(wrong_fused_kernels(kernels, c10::kCPU), testing::IsEmpty());
+  const Kernels twins;
   for (const int64_t size : {1, 16, 37, 300}) {
     for (const float special : {NAN, INFINITY, -INFINITY}) {
       const at::Tensor logits = (30 * noise({2, size}, 5)).to(at::kBFloat16);
       logits[1][size / 3] = special;
       const at::Tensor sums = at::empty({3, 2});
-      kernels.softmax_sums(logits, at::zeros({2}, at::kLong), sums);
+      twins.softmax_sums(logits, at::zeros({2}, at::kLong), sums);
+      EXPECT_TRUE(sums[1][1].isnan().item<bool>()) << size << " " << special;
+      kernels.softmax_sums(logits, at::zeros({2}, at::kLong), sums.zero_());
       EXPECT_TRUE(agree(sums[0][0] + sums[1][0].log(), logits[0].to(at::kDouble).logsumexp(0)));
       EXPECT_TRUE(sums[1][1].isnan().item<bool>()) << size << " " << special;
     }

@@ -96,7 +96,7 @@ constexpr auto kTable = std::to_array<Option>({
   {"zero", &O::zero, "0..3", kLayout, kJob, kTrain | kEval | kCloud, "The ZeRO level: 0 is DDP, 1 shards optimizer state, 2 also gradients, 3 also weights, as FSDP does", 0, 3},
   {"shard-ranks", &O::shard_ranks, "N", kLayout, kJob, kTrain | kEval | kCloud, "HSDP: shard within groups of N replicas, and replicate across the groups", 1, kMostRanks},
   {"shares", &O::shares, "A,B,...", kLayout, kJob, kTrain | kEval | kCloud, "Each replica's relative share of a batch, for unequal machines (default: equal)"},
-  {"micro-batch", &O::micro_batch, "N", kLayout, kJob, kTrain | kEval | kSentToCloud | kPlan, "The maximum samples per forward pass of a replica; gradients accumulate over the rest (default: as many as have 2048 tokens, or on GPUs up to 16384 as memory allows; in a pipeline, few enough to fill it)", 1, kMostSamples},
+  {"micro-batch", &O::micro_batch, "N", kLayout, kJob, kTrain | kEval | kSentToCloud | kPlan, "The maximum samples per forward pass of a replica; gradients accumulate over the rest (default: as many as have 2048 tokens, or for the native engine on GPUs, up to 16384 as memory allows; in a pipeline, few enough to fill it)", 1, kMostSamples},
   {"recompute", &O::recompute, "", kLayout, kJob, kTrain | kCloud, "Activation checkpointing: recompute each layer in backward"},
   {"keep-inputs", &O::keep_inputs, "", kLayout, kJob, kTrain | kCloud, "With --tp, keep all-gathered inputs for backward: more memory, less traffic; the default if the group spans hosts"},
   {"no-keep-inputs", &O::no_keep_inputs, "", kLayout, kJob, kTrain | kCloud, "Gather them again in backward, also between hosts"},

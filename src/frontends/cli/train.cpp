@@ -10,6 +10,7 @@
 #include "frontends/cli/resolve.h"
 #include "frontends/cli/signals.h"
 #include "frontends/cli/site_job.h"
+#include "ops/kernels.h"
 #include "runtime/tensor_memory.h"
 #include "train/agreement.h"
 #include "train/completion.h"
@@ -38,9 +39,14 @@ Options with_kept_inputs(Options options, const Group& world) {
 }
 
 // Collective. A GPU is faster on larger micro-batches, so it takes what every rank has room for.
+// The cost model knows that well enough only for the native decoder on fused kernels.
 void widen_micro_batches(JobInputs& inputs, const Mesh& mesh) {
-  if (!inputs.options.on_gpus || inputs.options.micro_batch_tokens == 0) return;
-  const auto free_bytes = static_cast<double>(tensor_memory::free_bytes(mesh.context.device()));
+  if (!inputs.options.on_gpus || inputs.options.micro_batch_tokens == 0 ||
+      inputs.model.architecture->engine != Engine::kNative)
+    return;
+  const c10::Device gpu = mesh.context.device();
+  const double free_bytes =
+      Kernels::on(gpu).why_plain().empty() ? tensor_memory::free_bytes(gpu) : 0;
   inputs.options.micro_batch_tokens = widest_micro_batch(
       resolve_job(inputs), std::ranges::min(all_gather_numbers(mesh.world, {free_bytes}))[0]);
 }
