@@ -3,6 +3,7 @@
 import importlib.util
 import random
 import time
+from contextlib import suppress
 
 import torch
 
@@ -133,12 +134,16 @@ def compare(folder, device, *, ragged):
     torch.backends.cuda.enable_cudnn_sdp(not ragged)
     budgets = [samples * (longest + 1) for samples in ((2, 4) if ragged else (4, 8))]
     for compiled, peer in ((False, "transformers"), (True, "with torch.compile")):
-        theirs = min(
-            transformers_seconds(model, batches, device, budget, compiled=compiled)
-            for budget in budgets
-        )
-        lines.append(
-            f"{peer}: {sum(lengths) / theirs:.0f}; Farspan has {theirs / ours:.2f} of that"
-        )
+        times = []
+        for budget in budgets:
+            with suppress(torch.OutOfMemoryError):
+                times.append(
+                    transformers_seconds(model, batches, device, budget, compiled=compiled)
+                )
+        if not times:
+            lines.append(f"{peer}: out of memory")
+            continue
+        speed, ratio = sum(lengths) / min(times), min(times) / ours
+        lines.append(f"{peer}: {speed:.0f}; Farspan is {ratio:.2f} times as fast")
     torch.cuda.empty_cache()
     return "\n".join(lines)
