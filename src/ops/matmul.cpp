@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "ops/bf16_gradient.h"
+#include "ops/cpu/panels.h"
 
 // libtorch exports its oneDNN matmul, but ships no header for it. Null if a release drops it.
 namespace at::native {
@@ -53,12 +54,24 @@ bool use_onednn(const at::Tensor& left, const at::Tensor& right) {
          std::min({left.size(0), left.size(1), right.size(1)}) >= kMinDimension;
 }
 
+// Without bf16 instructions, converting the operands costs less than what ATen does with them.
+bool is_faster_in_fp32([[maybe_unused]] const at::Tensor& left) {
+#ifdef __x86_64__
+  return left.is_cpu() && left.scalar_type() == at::kBFloat16 && left.size(0) >= kMinDimension &&
+         !kernel::has_bf16_instructions();
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 void matmul_into(const at::Tensor& out, const at::Tensor& left, const at::Tensor& right, bool add) {
   at::Tensor result = out;
   if (use_onednn(left, right)) {
     at::native::mkldnn_matmul(left, right, out, add ? 1 : 0, 1);
+  } else if (!add && is_faster_in_fp32(left) && right.dtype() == left.dtype()) {
+    out.copy_(matmul_new(left.to(at::kFloat), right.to(at::kFloat)));
   } else if (!add) {
     at::mm_out(result, left, right);
   } else if (left.scalar_type() == at::kFloat) {

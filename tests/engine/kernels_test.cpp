@@ -185,6 +185,14 @@ TEST_P(EveryKernelTarget, ABf16GradientIsAddedWithoutRoundingItsProduct) {
   }
 }
 
+TEST_P(EveryKernelTarget, ABf16ProductIsRoundedOnce) {
+  const at::Tensor left = noise({40, 300}, 1).to(at::kBFloat16);
+  const at::Tensor right = noise({70, 300}, 2).to(at::kBFloat16).t();
+  const at::Tensor product = matmul_new(left, right);
+  EXPECT_EQ(product.scalar_type(), at::kBFloat16);
+  EXPECT_TRUE(agree(product, left.to(at::kDouble).mm(right.to(at::kDouble)), kBf16Rounding));
+}
+
 TEST(Matmul, IsCorrectForLargeStridedOperandsAndOverwritesNans) {
   const at::Tensor matrix = noise({300, 500}, 6);
   for (const at::Tensor& left :
