@@ -108,7 +108,7 @@ TEST_F(Layouts, MicroBatchesAreFilledByTokens) {
   const auto with = [&](const char* flags) {
     return train({2, fmt::format("--batch 80 --steps 1 --zero 3 {}", flags), "", samples});
   };
-  const Trained filled = with("--seq-len 2048");
+  const Trained filled = with("--seq-len 4096");
   EXPECT_TRUE(same_training(filled, expected));
   EXPECT_EQ(filled.cluster.calls(0, "replicas"),
             with("--micro-batch 20").cluster.calls(0, "replicas"));

@@ -77,6 +77,11 @@ std::string explain_memory(const Job& job, const Options& options) {
   const int64_t half = std::max<int64_t>(1, job.batch.micro_batch / 2);
   remedies.consider("micro-batch", fmt::format("--micro-batch {}", half),
                     [&](Job& changed) { changed.batch.micro_batch = half; });
+  // The cost model takes every sample for a full one, of which only one would fit.
+  const std::optional<TokenBudget>& budget = job.batch.budget;
+  if (budget && job.batch.micro_batch == 1 && job.batch.size > 1 && job.data &&
+      2 * job.data->mean_length() <= budget->tokens)
+    remedies.add("micro-batch", "--micro-batch 1");
   remedies.consider("recompute", "--recompute",
                     [](Job& changed) { changed.parallel.recompute = true; });
   remedies.consider("no-keep-inputs", "--no-keep-inputs",

@@ -43,7 +43,7 @@ void choose_wires(Options& options, const Layout& layout, std::vector<std::strin
 void use_default_micro_batch(Options& options, const Layout& layout) {
   const int64_t stages = layout.pp + (options.cloud.empty() ? 0 : 1);
   if (stages == 1) {
-    options.micro_batch_tokens = std::max(kDefaultMicroBatchTokens, options.seq_len);
+    options.micro_batch_tokens = kDefaultMicroBatchTokens;
     return;
   }
   const int64_t to_fill = options.batch / (kMicroBatchesPerStage * stages * layout.replicas());

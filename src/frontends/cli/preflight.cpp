@@ -35,6 +35,8 @@ double least_rank_bytes(Job job, bool on_gpu) {
   const bool counts_activations = job.data && job.run.trains && !job.parallel.is_pipelined();
   if (counts_activations) {
     job.batch.seq_len = std::max<int64_t>(1, job.data->mean_length());
+    if (job.batch.budget)
+      job.batch.micro_batch = std::max<int64_t>(1, job.batch.budget->tokens / job.batch.seq_len);
     job.batch.size = std::min(job.batch.size, job.data->size());
   } else {
     job.batch = {};

@@ -33,7 +33,7 @@ BatchSpec resolve_batch(const JobInputs& inputs) {
   const Options& options = inputs.options;
   BatchSpec batch{options.batch, options.micro_batch, options.seq_len, !options.no_shuffle};
   if (options.micro_batch_tokens > 0) {
-    batch.micro_batch = options.micro_batch_tokens / options.seq_len;
+    batch.micro_batch = std::max<int64_t>(1, options.micro_batch_tokens / options.seq_len);
     batch.budget = {options.micro_batch_tokens,
                     /*is_padded=*/inputs.model.architecture->engine == Engine::kTransformers};
   }

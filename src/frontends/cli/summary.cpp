@@ -28,7 +28,7 @@ std::string describe_data(const Job& job) {
                                     ? (batch + micro_batch - 1) / micro_batch
                                     : std::ssize(job.parallel.layout.slots(batch, micro_batch, 0));
   const std::string division =
-      budget ? fmt::format(", in micro-batches of up to {} tokens", budget->tokens)
+      budget ? fmt::format(", in micro-batches of about {} tokens", budget->tokens)
              : fmt::format(", in {} micro-batches", micro_batches);
   return fmt::format("{} of up to {} tokens; {} of {}{}",
                      job.data ? counted(job.data->size(), "sample") : "the edge's samples", seq_len,
