@@ -1,4 +1,4 @@
-"""One rank of a peer trainer. All peers use Gloo, fp32 weights, gradient clipping and fused AdamW."""
+"""One rank of a peer trainer. All use Gloo, fp32 weights, gradient clipping and fused AdamW."""
 
 import argparse
 import contextlib

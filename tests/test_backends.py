@@ -1,4 +1,4 @@
-"""Farspan knows the backends of the PyTorch that is installed, and not only the tests' stand-ins."""
+"""Farspan knows the backends of the installed PyTorch, and not only the tests' stand-ins."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor

@@ -10,7 +10,8 @@ from processes import FARSPAN, run
 
 
 def verdicts(output):
-    return {name: verdict for verdict, name in re.findall(r"^(ok|FAILED) +(\S+)", output, re.M)}
+    found = re.findall(r"^(ok|FAILED) +(\S+)", output, re.MULTILINE)
+    return {name: verdict for verdict, name in found}
 
 
 def test_this_machine_can_train():
@@ -24,7 +25,7 @@ def test_every_failure_is_shown_with_its_remedy(tmp_path):
     (tmp_path / "jinja2.py").write_text("raise ImportError('half installed')")
     (tmp_path / "sitecustomize.py").write_text("import os\nos.getenv('RANK') == '1' and os.abort()")
     output = run([*FARSPAN, "doctor"], 1, {"PYTHONPATH": tmp_path})
-    assert re.search(r"FAILED +libraries .*half installed.*pip install", output)
+    assert re.search(r"FAILED +libraries +jinja2 .*half installed.*pip install", output)
     assert re.search(r"FAILED +ranks .*rank 1.*127.0.0.1", output)
     assert verdicts(output)["training"] == "ok"
     assert output.endswith("These checks failed: libraries, ranks, bf16.\n")

@@ -22,7 +22,7 @@ def connect_nccl(
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = timeout
-    if nccl is getattr(dist, "ProcessGroupNCCL2", None):
+    if nccl.__name__ == "ProcessGroupNCCL2":
         # From PyTorch 2.16 the class connects as it is made, and would otherwise guess the GPU.
         return nccl(store, rank, size, options, device)
     backend = nccl(store, rank, size, options)

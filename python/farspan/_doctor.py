@@ -17,7 +17,7 @@ import torch
 from farspan import _core
 
 _NEWEST_TESTED = (2, 16)
-_LIBRARIES = ("transformers", "huggingface_hub", "jinja2", "pyarrow")
+_LIBRARIES = ("jinja2", "pyarrow", "huggingface_hub", "transformers")  # the last needs the others
 _DRIVER = Path("/dev/nvidiactl")
 _RUN_SECONDS = 180
 _MODEL = {
@@ -50,15 +50,18 @@ def _pytorch() -> str:
     return text
 
 
+def _load(library: str) -> str:
+    try:
+        importlib.import_module(library)
+    except Exception as error:
+        raise _CheckError(
+            f"{library} does not load ({error}); run pip install --force-reinstall {library}"
+        ) from error
+    return f"{library} {importlib.metadata.version(library)}"
+
+
 def _libraries() -> str:
-    for name in _LIBRARIES:
-        try:
-            importlib.import_module(name)
-        except Exception as error:
-            raise _CheckError(
-                f"{name} does not load ({error}); run pip install --force-reinstall {name}"
-            ) from error
-    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _LIBRARIES)
+    return ", ".join(map(_load, _LIBRARIES))
 
 
 def _kernels(device: torch.device) -> str:

@@ -1,4 +1,6 @@
 // A GPU is fast only if the host launches little and seldom waits.
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
 #include <numeric>
 
 #include "device/test_gpu.h"

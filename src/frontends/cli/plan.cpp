@@ -1,6 +1,7 @@
 #include "frontends/cli/plan.h"
 
 #include <ATen/ATen.h>
+#include <ATen/Parallel.h>
 
 #include "base/error.h"
 #include "base/text.h"

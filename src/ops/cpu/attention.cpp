@@ -145,6 +145,7 @@ void exponentiate(Matrix<float> scores, int64_t keys, const PerQuery& maxima, fl
 
 // `logsumexp` is stored over scale(), in the unit of the scores.
 template <typename Value, int64_t kPerWord>
+// NOLINTNEXTLINE(readability-non-const-parameter): it is written at a dependent index
 void attend(HeadShape shape, const Head<Value>& head, float* logsumexp) {
   using Block = QueryBlock<Value, kPerWord>;
   Block block(shape, head);

@@ -1,6 +1,6 @@
 #include <cuda_runtime.h>
 
-#include "ops/codec/cuda/grid.h"
+#include "ops/codec/cuda/grid.cuh"
 #include "ops/cuda/launch.h"
 #include "ops/cuda/rows.h"
 

@@ -1,4 +1,4 @@
-#include "ops/codec/cuda/grid.h"
+#include "ops/codec/cuda/grid.cuh"
 #include "ops/codec/cuda/kernels.h"
 
 namespace farspan::cuda {

@@ -4,7 +4,7 @@
 
 #include "ops/codec/warp.h"
 
-// What every CUDA kernel shares: each warp has one item of work. Only nvcc compiles this.
+// What every CUDA kernel shares: each warp has one item of work.
 namespace farspan::cuda {
 
 constexpr int kWarps = 8;
