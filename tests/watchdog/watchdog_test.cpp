@@ -129,7 +129,7 @@ TEST(Watchdog, ASlowTransferIsNotAStall) {
   const ThreadJob job(2, 600ms);
   job.start_all();
   const Activity::Waiting waiting(*job.ranks[0].activity);
-  const std::string piece(200, 'x');  // 32 kbit/s
+  const std::string piece(1000, 'x');  // 160 kbit/s
   for (int i = 0; i < 20; ++i) {
     ASSERT_EQ(write(sender, piece.data(), piece.size()), piece.size());
     ASSERT_FALSE(job.aborted(0, 50ms));
