@@ -72,6 +72,7 @@ def updates(report: Report, text: Path) -> None:
                 f"--nproc {tp} --tp {tp} --activation-wire int8",
                 f"--nproc {tp} --tp {tp} --activation-wire int4",
                 "--nproc 2 --zero 3 --weight-wire int8",
+                "--dtype bf16",
             ):
                 error = runs.error(flags)[0]
                 figures[f"{model} {flags}"] = {"": error}
