@@ -35,7 +35,8 @@ std::optional<c10::Stream> side_stream(c10::Device device) {
 }
 
 void LeadLimit::mark(c10::Device device) {
-  std::exchange(before_last_, std::exchange(last_, StreamEvent(device))).synchronize();
+  before_last_.synchronize();
+  before_last_ = std::exchange(last_, StreamEvent(device));
 }
 
 void record_stream(const at::Tensor& tensor) {

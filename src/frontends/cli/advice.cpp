@@ -77,7 +77,7 @@ std::string explain_memory(const Job& job, const Options& options) {
   const int64_t half = std::max<int64_t>(1, job.batch.micro_batch / 2);
   remedies.consider("micro-batch", fmt::format("--micro-batch {}", half),
                     [&](Job& changed) { changed.batch.micro_batch = half; });
-  // The cost model takes every sample for a full one, of which only one would fit.
+  // The cost model assumes samples of full length, so it misses that short ones share a pass.
   const std::optional<TokenBudget>& budget = job.batch.budget;
   if (budget && job.batch.micro_batch == 1 && job.batch.size > 1 && job.data &&
       2 * job.data->mean_length() <= budget->tokens)

@@ -46,8 +46,7 @@ ParallelSpec resolve_parallel(const JobInputs& inputs, const Handshake& peer) {
   if (const auto site = site_spec_of(options))
     split = {site->role, options.edge_layers, peer.stages, peer.replicas};
   WorkSizes sizes = work_sizes(options.on_gpus);
-  // A CPU's logits are limited by their bytes, and each chunk costs a pass over the head's
-  // gradient.
+  // In bf16 twice the logits take the same memory, and the head's gradient is read half as often.
   if (!options.on_gpus && compute_dtype(options) == at::kBFloat16) sizes.logit_tokens *= 2;
   if (options.bucket_mb > 0) {
     sizes.bucket_bytes = from_megabytes(options.bucket_mb);
