@@ -1,6 +1,7 @@
 #include "planner/planner.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 namespace farspan {
@@ -61,7 +62,7 @@ std::vector<Layout> shardings_of(Layout layout, const Machines& machines) {
 std::vector<Candidate> plan_layouts(const Job& job, const Machines& machines,
                                     std::optional<int64_t> micro_batch) {
   const Architecture& model = job.model.architecture();
-  std::vector<Candidate> candidates;
+  std::multimap<double, Candidate> by_seconds;  // of equally fast layouts, the simpler comes first
   for (int tp = 1; tp <= machines.ranks; ++tp) {
     if (machines.ranks % tp != 0 || !model.supports_tp(tp)) continue;
     for (int pp = 1; pp <= std::min<int64_t>(machines.ranks / tp, model.num_layers + 1); ++pp) {
@@ -70,12 +71,13 @@ std::vector<Candidate> plan_layouts(const Job& job, const Machines& machines,
       for (const Layout& layout : shardings_of(unsharded, machines)) {
         if (layout.zero == 3 && job.parallel.wire(TensorKind::kWeights) == Wire::kInt4) continue;
         if (auto best = best_for(layout, job, machines, micro_batch))
-          candidates.push_back(std::move(*best));
+          by_seconds.emplace(best->cost.seconds, *best);
       }
     }
   }
-  std::ranges::stable_sort(candidates, {},
-                           [](const Candidate& candidate) { return candidate.cost.seconds; });
+  std::vector<Candidate> candidates;
+  candidates.reserve(by_seconds.size());
+  for (auto& [seconds, candidate] : by_seconds) candidates.push_back(std::move(candidate));
   return candidates;
 }
 
