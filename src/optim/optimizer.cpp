@@ -20,7 +20,7 @@ UpdatedTensor Optimizer::tensors_of(size_t slice) const {
 }
 
 void Optimizer::step(const OptimizerStep& step) {
-  const std::vector<bool> is_used = model_.used_slices();
+  const std::vector<bool> is_used = were_used(model_.slices());
   std::vector<UpdatedTensor> tensors;
   for (size_t i = 0; i < is_used.size(); ++i) {
     if (is_used[i] && model_.slices()[i].master.numel() > 0) tensors.push_back(tensors_of(i));

@@ -295,11 +295,9 @@ void ShardedModuleState::finish_backward() {
   if (!sync_gradients_) return;
 
   shards_may_differ_ = true;
-  Tensors counts;
-  for (const Slice& slice : slices_) counts.push_back(slice.uses);
-  const at::Tensor uses = at::stack(counts).cpu();  // one device sync for all parameters
+  const std::vector<bool> is_used = were_used(slices_);
   for (size_t i = 0; i < weights_.size(); ++i) {
-    if (uses.const_data_ptr<float>()[i] == 0) continue;
+    if (!is_used[i]) continue;
     const at::Tensor& shard = weights_[i].shard;
     const at::Tensor mean = slices_[i].gradient.div_(settings_.replicas->size()).view_as(shard);
     shard.mutable_grad() = shard.grad().defined() ? shard.grad().add_(mean) : mean.variable_data();

@@ -1,6 +1,7 @@
 #include "parallel/zero/bucket.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -42,6 +43,15 @@ bool has_fused_tp_replica(const Parameter& parameter) {
 }
 
 }  // namespace
+
+std::vector<bool> were_used(const std::vector<Slice>& slices) {
+  if (slices.empty()) return {};
+  Tensors counts;
+  for (const Slice& slice : slices) counts.push_back(slice.uses);
+  const at::Tensor is_used = download(at::stack(counts)).gt(0);
+  const bool* first = is_used.const_data_ptr<bool>();
+  return std::vector<bool>(first, first + is_used.numel());
+}
 
 bool all_finite(const at::Tensor& values) {
   if (values.numel() == 0) return true;

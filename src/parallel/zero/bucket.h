@@ -26,9 +26,12 @@ struct Slice {
 
   // An empty tensor is in every shard, so that checkpoints know of it.
   bool is_here() const { return piece.region.count() > 0 || numel(piece.region.shape) == 0; }
-  // On a GPU this waits for the device; see ShardedModel::used_slices().
+  // On a GPU this waits for the device; see were_used().
   bool has_gradient() const { return gradient.defined() && uses.item<float>() > 0; }
 };
+
+// Slice::has_gradient() of each, with one wait for a GPU.
+std::vector<bool> were_used(const std::vector<Slice>& slices);
 
 // Whether whoever changed the masters has also written each Slice::cast.
 enum class Casts : uint8_t { kStale, kWritten };

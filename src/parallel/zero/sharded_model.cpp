@@ -1,6 +1,5 @@
 #include "parallel/zero/sharded_model.h"
 
-#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -408,15 +407,6 @@ void ShardedModel::all_reduce_tp_replicated() const {
   context.enter("sum the gradients of replicated weights");
   const StallTimer stall(context);
   mesh_.tp.exchange(outgoing, incoming);
-}
-
-std::vector<bool> ShardedModel::used_slices() const {
-  if (slices_.empty()) return {};
-  Tensors counts;
-  for (const Slice& slice : slices_) counts.push_back(slice.uses);
-  const at::Tensor is_used = download(at::stack(counts)).gt(0);
-  const bool* first = is_used.const_data_ptr<bool>();
-  return std::vector<bool>(first, first + is_used.numel());
 }
 
 void ShardedModel::on_masters_changed(Casts casts) {

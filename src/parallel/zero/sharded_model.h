@@ -103,8 +103,6 @@ class ShardedModel final : private BackwardObserver {
   const std::vector<Slice>& slices() const { return slices_; }
   // Also has an empty slice for each piece that has no values on this rank.
   std::vector<Slice> all_slices() const;
-  // Slice::has_gradient() of each, with one wait for a GPU.
-  std::vector<bool> used_slices() const;
   void on_masters_changed(Casts casts = Casts::kStale);
   void clear_gradients();
 
