@@ -1,6 +1,7 @@
 #include "ops/bf16_gradient.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ceil_div.h>
 #include <ATen/native/CPUBlas.h>
 
 #include <algorithm>
@@ -19,15 +20,11 @@ constexpr int64_t kBlockColumns = 1024;
 constexpr int64_t kPanelColumns = 64;
 constexpr int64_t kPanelTokens = 256;
 
-int64_t parts_of(int64_t count, int64_t size) {
-  return (count + size - 1) / size;
-}
-
 // oneDNN compiles and keeps a kernel for each shape, so the count of tokens is padded.
 void add_panels(int64_t rows, int64_t columns, int64_t tokens, const float* left,
                 const float* right, kernel::Matrix<float> sum) {
   constexpr int64_t kStep = 2 * kernel::kPanelStep;
-  at::native::cpublas::brgemm(rows, columns, parts_of(tokens, kStep) * kStep, kPanelTokens,
+  at::native::cpublas::brgemm(rows, columns, at::ceil_div(tokens, kStep) * kStep, kPanelTokens,
                               kPanelColumns, sum.stride, /*add_C=*/true,
                               reinterpret_cast<const at::BFloat16*>(left),
                               reinterpret_cast<const at::BFloat16*>(right), sum.first);
@@ -50,9 +47,9 @@ bool has_micro_kernel() {
 at::Tensor pack_input(const at::Tensor& input) {
   const int64_t tokens = input.size(0);
   const int64_t columns = input.size(1);
-  const int64_t pairs = parts_of(tokens, 2 * kernel::kPanelStep) * kernel::kPanelStep;
+  const int64_t pairs = at::ceil_div(tokens, 2 * kernel::kPanelStep) * kernel::kPanelStep;
   const at::Tensor panels =
-      input.new_empty({parts_of(columns, kPanelColumns), pairs, kPanelColumns}, at::kFloat);
+      input.new_empty({at::ceil_div(columns, kPanelColumns), pairs, kPanelColumns}, at::kFloat);
   const auto from = matrix_of<kernel::Bf16>(input);
   const auto to = matrix_of<float>(panels);
   const kernel::PanelKernels::Pack pack = kernel::panel_kernels().pack_right;
@@ -99,8 +96,8 @@ bool try_add_bf16_gradient(const at::Tensor& sum, const at::Tensor& gradient,
   if (!kHasMicroKernel) return false;
 
   const at::Tensor input_panels = pack_input(input);
-  const int64_t row_blocks = parts_of(sum.size(0), kBlockRows);
-  const int64_t blocks = row_blocks * parts_of(sum.size(1), kBlockColumns);
+  const int64_t row_blocks = at::ceil_div(sum.size(0), kBlockRows);
+  const int64_t blocks = row_blocks * at::ceil_div(sum.size(1), kBlockColumns);
   at::parallel_for(0, blocks, 1, [&](int64_t begin, int64_t end) {
     for (int64_t block = begin; block < end; ++block) {
       add_block(sum, gradient, input_panels, block % row_blocks * kBlockRows,
