@@ -17,4 +17,9 @@ constexpr WorkSizes work_sizes(bool on_gpus) {
   return on_gpus ? WorkSizes{25'000'000, false, 2048, 4096} : WorkSizes{8'000'000, true, 256, 256};
 }
 
+// The most tokens in a micro-batch that the user has not sized. Larger matmuls are no faster.
+constexpr int64_t most_micro_batch_tokens(bool on_gpus) {
+  return on_gpus ? 16384 : 2048;
+}
+
 }  // namespace farspan

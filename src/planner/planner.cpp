@@ -11,7 +11,7 @@ namespace {
 // on.
 std::vector<int64_t> micro_batch_sizes(const BatchSpec& batch, const Machines& machines,
                                        int64_t replicas) {
-  const int64_t most_tokens = machines.gpus ? 16384 : 2048;  // larger matmuls are no faster
+  const int64_t most_tokens = most_micro_batch_tokens(machines.gpus);
   const int64_t share = (batch.size + replicas - 1) / replicas;
   std::vector<int64_t> sizes{std::clamp<int64_t>(most_tokens / batch.seq_len, 1, share)};
   while (sizes.back() > 1) sizes.push_back(sizes.back() / 2);

@@ -8,12 +8,13 @@
 #include "base/error.h"
 #include "checkpoint/format/folders.h"
 #include "frontends/cli/trainable.h"
+#include "parallel/sizes.h"
 
 namespace farspan {
 namespace {
 
 constexpr int64_t kDefaultSeqLen = 512;
-constexpr int64_t kDefaultMicroBatchTokens = 2048;
+constexpr int64_t kDefaultMicroBatchTokens = most_micro_batch_tokens(/*on_gpus=*/false);
 constexpr int64_t kMicroBatchesPerStage = 8;
 
 void choose_wires(Options& options, const Layout& layout, std::vector<std::string>& warnings) {

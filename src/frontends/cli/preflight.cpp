@@ -17,8 +17,6 @@ namespace {
 constexpr double kLeastProcessBytes = 120e6;
 // A job is refused only if it exceeds the memory by more than the cost model's error.
 constexpr double kPredictionMargin = 1.1;
-// Larger matmuls are no faster.
-constexpr int64_t kWidestMicroBatch = 16384;
 // The rest of a GPU's memory is left for CUDA itself, fragmentation and the cost model's error.
 constexpr double kSafeShare = 0.7;
 
@@ -75,7 +73,7 @@ void check_job_fits(const Job& job, const Options& options, const RankPlace& pla
 
 int64_t widest_micro_batch(Job job, double gpu_bytes) {
   const int64_t least = job.batch.budget.value_or(TokenBudget()).tokens;
-  for (int64_t tokens = kWidestMicroBatch; tokens > least; tokens /= 2) {
+  for (int64_t tokens = most_micro_batch_tokens(/*on_gpus=*/true); tokens > least; tokens /= 2) {
     job.batch.micro_batch = (tokens + job.batch.seq_len - 1) / job.batch.seq_len;
     job.batch.size = job.batch.micro_batch * job.parallel.layout.replicas();
     job.parallel.layout.shares.clear();
