@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "parallel/zero/bucket_plan.h"
+#include "parallel/zero/tp_replicas.h"
 
 namespace farspan {
 namespace {
@@ -374,7 +375,7 @@ void ShardedModel::end_backward() {
 
   wait_and_reshard();
   for (UnitState& unit : units_) unit.open_calls = 0;
-  all_reduce_tp_replicated();
+  all_reduce_tp_replicated(mesh_, slices_);
 }
 
 void ShardedModel::wait_and_reshard() {
@@ -385,28 +386,6 @@ void ShardedModel::wait_and_reshard() {
     state.bucket->release();
   }
   reducing_.clear();
-}
-
-// Sums the gradients of pieces that several tensor-parallel ranks hold, such as the norms' weights.
-void ShardedModel::all_reduce_tp_replicated() const {
-  if (mesh_.tp.size() == 1) return;
-  std::vector<Outgoing> outgoing;
-  std::vector<Incoming> incoming;
-  for (const Slice& slice : slices_) {
-    const RankSpan tp_replicas = slice.piece.tp_replicas;
-    if (tp_replicas.count == 1 || !slice.gradient.defined()) continue;
-    for (const at::Tensor& values : {slice.gradient, slice.uses}) {
-      Outgoing& out = outgoing.emplace_back(Outgoing{values, {}, {}});
-      for (int rank = tp_replicas.first; rank < tp_replicas.first + tp_replicas.count; ++rank) {
-        out.to.push_back(rank);
-        incoming.push_back({values, Wire::kExact, at::kFloat, rank, rank > tp_replicas.first});
-      }
-    }
-  }
-  const RankContext& context = mesh_.context;
-  context.enter("sum the gradients of replicated weights");
-  const StallTimer stall(context);
-  mesh_.tp.exchange(outgoing, incoming);
 }
 
 void ShardedModel::on_masters_changed(Casts casts) {

@@ -158,7 +158,6 @@ class ShardedModel final : private BackwardObserver {
   Tensors leave(const std::shared_ptr<UnitCall>& call, Tensors outputs);
   void reduce_ready_buckets(bool everything);
   void limit_unreduced_gradients(const BucketState& newest);
-  void all_reduce_tp_replicated() const;
 
   ZeroSpec spec_;
   Mesh mesh_;

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <vector>
+
+#include "parallel/zero/bucket.h"
+
+namespace farspan {
+
+// Sums the gradients of pieces that several tensor-parallel ranks hold, such as the norms' weights.
+void all_reduce_tp_replicated(const Mesh& mesh, const std::vector<Slice>& slices);
+
+}  // namespace farspan
