@@ -26,7 +26,8 @@ farspan_fast_build(farspan_net)  # Asio is slow to parse too
 farspan_folder(ops/formulas)
 farspan_folder(ops/codec USES base ops/formulas hwy::hwy)
 farspan_folder(ops/cpu USES ops/formulas hwy::hwy)
-farspan_folder(ops TORCH USES ops/codec ops/cpu)
+farspan_folder(ops/storage USES ops/codec ops/cpu)
+farspan_folder(ops TORCH USES ops/storage)
 farspan_folder(runtime/watchdog USES net)
 farspan_folder(runtime TORCH USES runtime/watchdog)
 farspan_folder(comm TORCH USES runtime ops)
@@ -37,7 +38,7 @@ farspan_folder(parallel/tensor TORCH USES parallel/zero)
 farspan_folder(parallel/pipeline TORCH USES parallel/zero)
 farspan_folder(optim TORCH USES parallel/zero)
 farspan_folder(data USES base)
-farspan_folder(checkpoint/format USES parallel)
+farspan_folder(checkpoint/format USES parallel ops/storage)
 farspan_folder(checkpoint TORCH USES checkpoint/format parallel/zero)
 farspan_folder(models/interface TORCH USES parallel/tensor parallel/pipeline data checkpoint/format)
 farspan_folder(models/native TORCH USES models/interface)
@@ -51,8 +52,9 @@ farspan_folder(report USES base tomlplusplus::tomlplusplus)
 farspan_folder(frontends/module TORCH USES parallel/tensor optim checkpoint)
 farspan_folder(frontends/cli TORCH USES planner report CLI11::CLI11 tomlplusplus::tomlplusplus)
 
-# The wire formats give the same bytes on every target only if no multiply and add are fused.
+# The wire and storage formats give the same bytes on every target only if no multiply and add are fused.
 target_compile_options(farspan_ops_codec PRIVATE -O3 -ffp-contract=off)
+target_compile_options(farspan_ops_storage PRIVATE -O3 -ffp-contract=off -fno-math-errno)
 # Likewise, AdamW must round alike in its vector loop and in that loop's tail.
 set_source_files_properties(src/ops/cpu/adamw.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 set_source_files_properties(src/frontends/cli/arguments.cpp PROPERTIES

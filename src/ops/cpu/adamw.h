@@ -2,21 +2,12 @@
 
 #include <variant>
 
+#include "ops/formulas/adamw_step.h"
 #include "ops/formulas/matrix.h"
 
 // Clipping, AdamW and the cast to the compute dtype, in one pass over memory. A value's result does
 // not depend on its position, so a tensor may be split anywhere.
 namespace farspan::kernel {
-
-struct AdamWStep {
-  float grad_scale;
-  float weight_scale;  // 1 - learning rate * weight decay
-  float first_share;   // 1 - beta1
-  float second_share;  // 1 - beta2
-  float step_size;     // the learning rate over the first moment's bias correction
-  float root_scale;    // 1 / sqrt(the second moment's bias correction)
-  float epsilon;
-};
 
 struct AdamWValues {
   float* weights;
