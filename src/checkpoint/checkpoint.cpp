@@ -11,6 +11,7 @@
 #include "base/hash.h"
 #include "base/json.h"
 #include "checkpoint/format/folders.h"
+#include "ops/stored_values.h"
 
 namespace farspan {
 namespace {
@@ -36,13 +37,15 @@ class PieceReader {
   void load(int64_t run) {
     if (run == loaded_) return;
     const int64_t first = run * kChecksumValues;
-    buffer_ = at::empty({std::min(kChecksumValues, piece_.region.count() - first)}, at::kFloat);
-    file_.read_at(piece_.offset + first * buffer_.element_size(), buffer_.data_ptr(),
-                  buffer_.nbytes());
-    if (hash_bytes(buffer_.const_data_ptr(), buffer_.nbytes()) != piece_.checksums.at(run)) {
+    const int64_t count = std::min(kChecksumValues, piece_.region.count() - first);
+    const at::Tensor bytes = at::empty({stored_bytes(piece_.format, count)}, at::kByte);
+    file_.read_at(piece_.offset + stored_bytes(piece_.format, first), bytes.data_ptr(),
+                  bytes.nbytes());
+    if (hash_bytes(bytes.const_data_ptr(), bytes.nbytes()) != piece_.checksums.at(run)) {
       throw InputError("{} is damaged: the {} of {} does not match its checksum",
                        file_.path().string(), role_name(piece_.role), piece_.name);
     }
+    buffer_ = StoredValues::from_bytes(piece_.format, count, bytes).decoded();
     loaded_ = run;
   }
 
@@ -155,12 +158,13 @@ std::map<std::string, std::string> Checkpoint::read_assets() const {
 
 void Checkpoint::verify(const std::function<void()>& on_progress) {
   read_assets();
-  int64_t stored_bytes = 0;
+  int64_t file_bytes = 0;
   for (const StoredFile& file : manifest_.files)
-    stored_bytes += std::min(file.bytes, kSizeLimit - stored_bytes);
+    file_bytes += std::min(file.bytes, kSizeLimit - file_bytes);
   for (const auto& [tensor, indices] : pieces_) {
-    const Region whole = Region::whole(manifest_.pieces[indices.front()].region.shape);
-    if (whole.count() > stored_bytes / int64_t{sizeof(float)})
+    const StoredPiece& first = manifest_.pieces[indices.front()];
+    const Region whole = Region::whole(first.region.shape);
+    if (whole.count() > file_bytes / (block_bytes(first.format) / kBlockValues))
       throw InputError("{} is too small to hold all of {}", folder_.string(), tensor.first);
     read(tensor.first, tensor.second, whole, at::empty({whole.count()}, at::kFloat));
     on_progress();

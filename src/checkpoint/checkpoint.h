@@ -24,7 +24,7 @@ class Checkpoint {
   bool has(const std::string& name, StateRole role) const { return pieces_.contains({name, role}); }
   std::map<std::string, Shape> weight_shapes() const;
 
-  // Into flat `values`, reading only the checksummed runs that hold them.
+  // Decodes into flat `values`, reading only the checksummed runs that hold them.
   void read(const std::string& name, StateRole role, const Region& region,
             const at::Tensor& values);
 

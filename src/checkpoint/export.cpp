@@ -56,7 +56,7 @@ void gather_weights(const ShardedModel& model, const TensorShapes& shapes,
   for (const auto& [name, holdings] : gather_holdings(mesh.world, owned, shapes)) {
     std::vector<Outgoing> outgoing;
     for (auto [next, end] = owned.equal_range(name); next != end; ++next) {
-      outgoing.push_back({next->second->master.to(at::kCPU, at::kFloat), {}, {0}});
+      outgoing.push_back({next->second->master.decoded().to(at::kCPU, at::kFloat), {}, {0}});
     }
     if (mesh.world.rank() != 0) {
       mesh.world.exchange(outgoing, {});

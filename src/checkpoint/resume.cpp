@@ -59,13 +59,17 @@ FoundManifest find_manifest(const Output& output, const Group& world, const fs::
 }
 
 void read_state(Checkpoint& checkpoint, const std::vector<StatePart>& state, Activity& activity) {
-  for (const auto& [piece, role, values] : state) {
-    if (role == StateRole::kWeight || checkpoint.has(piece.name, role)) {
-      checkpoint.read(piece.name, role, piece.region, values);
-    } else if (role == StateRole::kWeightCopy) {
-      checkpoint.read(piece.name, StateRole::kWeight, piece.region, values);
+  for (const StatePart& part : state) {
+    const Piece& piece = part.piece;
+    const bool is_stored = part.role == StateRole::kWeight || checkpoint.has(piece.name, part.role);
+    if (is_stored || part.role == StateRole::kWeightCopy) {
+      // Values that are decoded and put back into the same blocks keep their bits.
+      part.values.fill([&](int64_t first, const at::Tensor& values) {
+        checkpoint.read(piece.name, is_stored ? part.role : StateRole::kWeight,
+                        piece.region.part(first, values.numel()), values);
+      });
     } else {
-      values.zero_();  // a run that changes from SGD to AdamW starts its moments at zero
+      part.values.zero();  // a run that changes from SGD to AdamW starts its moments at zero
     }
     activity.tick();
   }

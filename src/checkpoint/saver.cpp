@@ -83,7 +83,7 @@ void check_room_for_checkpoint(const Output& output, const Mesh& mesh,
                                int64_t last_step, int64_t keep) {
   double own_bytes = 0;
   for (const StatePart& part : own_parts(output, mesh, state))
-    own_bytes += static_cast<double>(part.values.numel()) * sizeof(float);
+    own_bytes += static_cast<double>(stored_bytes(part.values.format(), part.values.count()));
   const std::vector<std::vector<double>> by_rank = all_gather_numbers(mesh.world, {own_bytes});
   const std::optional<std::string> failure = attempt_together(mesh.world, [&] {
     if (!output.is_writer()) return;
@@ -130,8 +130,11 @@ void Saver::submit(std::vector<StatePart> parts, const Progress& progress) {
 void Saver::start(const std::vector<StatePart>& state, const Progress& progress) {
   wait();
   std::vector<StatePart> parts = own_parts(writer_->output, mesh_, state);
-  for (StatePart& part : parts)
-    part.values = part.values.to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
+  for (StatePart& part : parts) {
+    part.values = part.values.moved([](const at::Tensor& tensor) {
+      return tensor.to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
+    });
+  }
   submit(std::move(parts), progress);
 }
 

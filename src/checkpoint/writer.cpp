@@ -1,9 +1,10 @@
 #include "checkpoint/writer.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/hash.h"
 #include "checkpoint/format/safetensors.h"
-#include "parallel/zero/bucket.h"
 
 namespace farspan {
 namespace {
@@ -33,14 +34,15 @@ std::string CheckpointWriter::write_pieces(const fs::path& path,
                                            const std::vector<StatePart>& parts) const {
   std::vector<TensorEntry> entries;
   for (const StatePart& part : parts) {
-    if (!all_finite(part.values)) {
+    if (!part.values.is_finite()) {
       throw Error("the {} of {} is not finite; the run has diverged, so try a lower --lr",
                   role_name(part.role), part.piece.name);
     }
+    const StoredValues& values = part.values;
     entries.push_back(
         {fmt::format("{}/{}/{}", entries.size(), role_name(part.role), part.piece.name),
-         "F32",
-         {part.values.numel()}});
+         values.is_plain() ? "F32" : "U8",
+         {values.is_plain() ? values.count() : stored_bytes(values.format(), values.count())}});
   }
   const std::string name = path.filename();
   const std::string head = make_safetensors_header(entries);
@@ -50,11 +52,14 @@ std::string CheckpointWriter::write_pieces(const fs::path& path,
   Manifest listing;
   for (size_t i = 0; i < parts.size(); ++i) {
     const auto& [piece, role, values] = parts[i];
-    StoredPiece stored{piece.name, role, piece.region, name, entries[i].offset, {}};
-    for (int64_t done = 0; done < values.numel(); done += kChecksumValues) {
-      const at::Tensor run = values.slice(0, done, done + kChecksumValues).to(at::kCPU, at::kFloat);
+    StoredPiece stored{piece.name,        role, piece.region,   name,
+                       entries[i].offset, {},   values.format()};
+    for (int64_t done = 0; done < values.count(); done += kChecksumValues) {
+      const at::Tensor run =
+          values.narrow(done, std::min(kChecksumValues, values.count() - done)).bytes();
       stored.checksums.push_back(hash_bytes(run.const_data_ptr(), run.nbytes()));
-      file.write_at(stored.offset + done * run.element_size(), run.const_data_ptr(), run.nbytes());
+      file.write_at(stored.offset + stored_bytes(stored.format, done), run.const_data_ptr(),
+                    run.nbytes());
       context.tick();
       gate->check();
     }

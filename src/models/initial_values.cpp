@@ -10,7 +10,6 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "models/interface/lora.h"
-#include "models/stored_tensor.h"
 
 namespace farspan {
 namespace {
@@ -47,6 +46,7 @@ RegionReader constant_reader(float value) {
 struct Origin {
   Shape shape;
   RegionReader read;
+  bool reads_whole = false;  // for any region, and so should be read only once
 };
 
 Origin in_overlay(const Overlay& overlay, const std::string& name) {
@@ -82,7 +82,7 @@ Origin in_base(const ModelSource& source, const std::string& wanted, const Shape
   const std::string name = model.tied && wanted == model.head ? model.embedding : wanted;
   if (!source.weights.tensors.empty()) {
     const StoredTensor stored{source.weights.tensors.at(name), model.transposed.contains(name)};
-    return {stored.shape(), std::bind_front(&StoredTensor::read, stored)};
+    return {stored.shape(), std::bind_front(&StoredTensor::read, stored), stored.transposed};
   }
   if (source.required_seed.value_or(seed) != seed) {
     throw InputError(
@@ -97,12 +97,9 @@ Origin in_base(const ModelSource& source, const std::string& wanted, const Shape
 
 }  // namespace
 
-void read_initial_values(const ModelSource& source, const std::string& name, const Region& region,
-                         uint64_t seed, const at::Tensor& values) {
-  if (is_lora_factor(name)) {
-    of_factor(source, name, region.shape, seed).read(region, values);
-    return;
-  }
+RegionReader initial_values(const ModelSource& source, const std::string& name, const Shape& shape,
+                            uint64_t seed) {
+  if (is_lora_factor(name)) return of_factor(source, name, shape, seed).read;
   const std::string module = module_of(name);
   std::optional<Origin> replaced;
   std::vector<const Overlay*> merged;
@@ -114,27 +111,24 @@ void read_initial_values(const ModelSource& source, const std::string& name, con
       replaced = in_overlay(overlay, own);
       merged.clear();
     }
-    if (region.shape.size() == 2 && !overlay.is_trained && overlay.scales.contains(module))
+    if (shape.size() == 2 && !overlay.is_trained && overlay.scales.contains(module))
       merged.push_back(&overlay);
   }
-  const Origin origin = replaced ? *replaced : in_base(source, name, region.shape, seed);
-  if (origin.shape == region.shape && merged.empty()) {
-    origin.read(region, values);
-    return;
-  }
+  const Origin origin = replaced ? *replaced : in_base(source, name, shape, seed);
+  if (origin.shape == shape && merged.empty() && !origin.reads_whole) return origin.read;
 
-  const at::Tensor whole = at::empty(region.shape, at::kFloat);
+  const at::Tensor whole = at::empty(shape, at::kFloat);
   const at::Tensor known = whole.narrow(0, 0, origin.shape[0]);
   origin.read(Region::whole(origin.shape), known.flatten());
   // A new token starts as the mean of the others, so its logit disturbs none of theirs.
-  if (origin.shape != region.shape) whole.slice(0, origin.shape[0]).copy_(mean_row(known));
+  if (origin.shape != shape) whole.slice(0, origin.shape[0]).copy_(mean_row(known));
   for (const Overlay* overlay : merged) {
     const at::Tensor up = read_whole(in_overlay(*overlay, module + kLoraB));
     whole.narrow(0, 0, up.size(0))
         .addmm_(up, read_whole(in_overlay(*overlay, module + kLoraA)), 1,
                 overlay->scales.at(module));
   }
-  copy_region(whole, region, values);
+  return std::bind_front(copy_region, whole);
 }
 
 }  // namespace farspan

@@ -1,11 +1,12 @@
 #pragma once
 
 #include "models/source.h"
+#include "models/stored_tensor.h"
 
 namespace farspan {
 
-// ModelSource::read, for flat fp32 `values` on the CPU.
-void read_initial_values(const ModelSource& source, const std::string& name, const Region& region,
-                         uint64_t seed, const at::Tensor& values);
+// Reads the initial values of a weight or of a LoRA factor, into flat fp32 tensors on the CPU.
+RegionReader initial_values(const ModelSource& source, const std::string& name, const Shape& shape,
+                            uint64_t seed);
 
 }  // namespace farspan

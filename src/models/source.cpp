@@ -125,15 +125,19 @@ void ModelSource::read(const std::string& name, const Region& region, uint64_t s
                        const at::Tensor& values) const {
   const bool in_place = values.is_cpu() && values.scalar_type() == at::kFloat;
   const at::Tensor fp32 = in_place ? values : at::empty({values.numel()}, at::kFloat);
-  read_initial_values(*this, name, region, seed, fp32);
+  initial_values(*this, name, region.shape, seed)(region, fp32);
   if (!in_place) values.copy_(fp32);
 }
 
 void ModelSource::fill(const std::vector<Slice>& slices, uint64_t seed, Activity& activity) const {
   for (const Slice& slice : slices) {
-    read(slice.piece.name, slice.piece.region, seed, slice.master);
-    if (slice.copy.defined()) slice.copy.copy_(slice.master);
-    activity.tick();
+    const Region& region = slice.piece.region;
+    const RegionReader reader = initial_values(*this, slice.piece.name, region.shape, seed);
+    slice.master.fill([&](int64_t first, const at::Tensor& values) {
+      reader(region.part(first, values.numel()), values);
+      activity.tick();
+    });
+    if (slice.copy.defined()) slice.copy.copy_(slice.master.decoded());
   }
 }
 

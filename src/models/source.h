@@ -9,7 +9,7 @@
 #include "base/file.h"
 #include "checkpoint/format/safetensors.h"
 #include "models/engines.h"
-#include "parallel/zero/bucket.h"
+#include "parallel/zero/slice.h"
 
 namespace farspan {
 
@@ -71,7 +71,7 @@ struct ModelSource {
   // They do not depend on the layout.
   void read(const std::string& name, const Region& region, uint64_t seed,
             const at::Tensor& values) const;
-  // Initializes the fp32 master weights.
+  // Initializes the masters, without holding more than a part of a tensor in another format.
   void fill(const std::vector<Slice>& slices, uint64_t seed, Activity& activity) const;
 };
 

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/hash.h"
-#include "parallel/zero/bucket.h"
+#include "ops/stored_values.h"
 
 namespace farspan {
 namespace {

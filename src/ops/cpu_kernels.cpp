@@ -2,6 +2,7 @@
 
 #include "ops/codec/codec.h"
 #include "ops/cpu/rows.h"
+#include "ops/storage/storage.h"
 
 namespace farspan {
 namespace {
@@ -18,6 +19,12 @@ void run_by_row(const at::Tensor& first, const Body& body) {
   });
 }
 
+template <typename Task>
+void run_by_block(const Task& task) {
+  for_each_block_range(task.count,
+                       [&](int64_t first, int64_t end) { storage::run(task, first, end); });
+}
+
 class CpuKernels final : public Kernels {
  public:
   void encode(Wire wire, const at::Tensor& values, const at::Tensor& bytes) const override {
@@ -28,6 +35,12 @@ class CpuKernels final : public Kernels {
               bool add) const override {
     (add ? decode_add : farspan::decode)(wire, start_of(bytes), floats_of(values));
   }
+
+  void decode_stored(const StoredValues& stored, const at::Tensor& values) const override {
+    run_by_block(decoding_task(stored, values));
+  }
+
+  void update_compact(const CompactUpdate& update) const override { run_by_block(update.task()); }
 
   void rope(const at::Tensor& heads, const at::Tensor& cosines, const at::Tensor& sines, float sign,
             const at::Tensor& out) const override {

@@ -7,7 +7,7 @@
 
 namespace farspan {
 
-// Those of ops/cpu/ and ops/codec/.
+// Those of ops/cpu/, ops/codec/ and ops/storage/.
 const Kernels& cpu_kernels();
 
 template <typename Body>
@@ -15,6 +15,12 @@ void for_each_row(int64_t rows, const Body& body) {
   at::parallel_for(0, rows, 16, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) body(row);
   });
+}
+
+// Calls body(first, end) for ranges of the blocks that hold `count` values.
+template <typename Body>
+void for_each_block_range(int64_t count, const Body& body) {
+  at::parallel_for(0, blocks_for(count), 128, body);
 }
 
 }  // namespace farspan

@@ -9,13 +9,14 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "ops/codec/plain.h"
+#include "ops/storage/storage.h"
 #include "ops/tensors.h"
 #include "ops/views.h"
 
 namespace farspan {
 namespace {
 
-// The scalar code that defines the wire formats.
+// The scalar code that defines the wire and storage formats.
 class PlainCodecs final : public Kernels {
  public:
   void encode(Wire wire, const at::Tensor& values, const at::Tensor& bytes) const override {
@@ -25,7 +26,60 @@ class PlainCodecs final : public Kernels {
               bool add) const override {
     (add ? plain::decode_add : plain::decode)(wire, start_of(bytes), floats_of(values));
   }
+  void decode_stored(const StoredValues& stored, const at::Tensor& values) const override {
+    storage::plain::run(decoding_task(stored, values), 0, blocks_for(stored.count()));
+  }
+  void update_compact(const CompactUpdate& update) const override {
+    storage::plain::run(update.task(), 0, blocks_for(update.master.count()));
+  }
 };
+
+// Noise of very different magnitudes, whose last block is partial.
+StoredValues stored_noise(StorageFormat format, c10::Device device, uint64_t seed) {
+  const at::Tensor noise =
+      at::randn({3 * kBlockValues - 5}, at::detail::createCPUGenerator(seed), at::kFloat);
+  const StoredValues stored =
+      StoredValues::zeros(format, noise.numel(), at::dtype(at::kFloat).device(device));
+  stored.assign(noise.pow(format == StorageFormat::kFourthRoot8 ? 6 : 3));
+  return stored;
+}
+
+// The bytes that each format decodes to.
+at::Tensor try_decodings(const Kernels& kernels, c10::Device device) {
+  using enum StorageFormat;
+  Tensors results;
+  for (const StorageFormat format :
+       {kCorrectedBf16, kFp8, kSquareRoot8, kFourthRoot8, kInt8, kNf4}) {
+    const StoredValues stored = stored_noise(format, device, 1);
+    for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+      const at::Tensor values = stored.data().new_empty({stored.count()}, dtype);
+      kernels.decode_stored(stored, values);
+      results.push_back(values.cpu().view(at::kByte));
+    }
+  }
+  return at::cat(results);
+}
+
+// The bytes of the state after an update of each kind.
+at::Tensor try_updates(const Kernels& kernels, c10::Device device) {
+  using enum StorageFormat;
+  CompactUpdate update{.step = {0.5F, 0.99F, 0.1F, 0.001F, 0.01F, 2, 1e-8F},
+                       .key = 0xFFFF'FF00,
+                       .gradient = stored_noise(kFp8, device, 1)};
+  const StoredValues first = stored_noise(kSquareRoot8, device, 2);
+  const StoredValues second = stored_noise(kFourthRoot8, device, 3);
+  Tensors results;
+  for (const StorageFormat format : {kPlain, kCorrectedBf16}) {
+    update.master = stored_noise(format, device, 4);
+    for (const bool has_moments : {true, false}) {
+      update.first_moment = has_moments ? first : StoredValues();
+      update.second_moment = has_moments ? second : StoredValues();
+      kernels.update_compact(update);
+    }
+    results.push_back(update.master.bytes());
+  }
+  return at::cat({at::cat(results), first.bytes(), second.bytes()});
+}
 
 // Runs a kernel on some [token, value] noise, and returns what it wrote.
 using Trial = std::function<at::Tensor(const Kernels&, const at::Tensor& noise)>;
@@ -105,6 +159,15 @@ std::vector<std::string> wrong_codecs(const Kernels& kernels, c10::Device device
   return names;
 }
 
+std::vector<std::string> wrong_storage_kernels(const Kernels& kernels, c10::Device device) {
+  std::vector<std::string> names;
+  if (!try_decodings(kernels, device).equal(try_decodings(PlainCodecs(), c10::kCPU)))
+    names.emplace_back("decoding stored values");
+  if (!try_updates(kernels, device).equal(try_updates(PlainCodecs(), c10::kCPU)))
+    names.emplace_back("the update of 8-bit state");
+  return names;
+}
+
 std::vector<std::string> wrong_fused_kernels(const Kernels& kernels, c10::Device device) {
   const c10::NoGradGuard no_grad;
   std::vector<std::string> names;
@@ -125,6 +188,7 @@ void check_kernels(c10::Device device) {
   const Kernels& kernels = Kernels::on(device);
   if (!kernels.why_plain().empty()) return;
   std::vector<std::string> names = wrong_codecs(kernels, device);
+  std::ranges::move(wrong_storage_kernels(kernels, device), std::back_inserter(names));
   std::ranges::move(wrong_fused_kernels(kernels, device), std::back_inserter(names));
   if (names.empty()) return;
   throw Error("the kernels for {} give wrong results on {}; install Farspan again with {}",

@@ -18,6 +18,11 @@ std::map<c10::DeviceType, const Kernels*>& installed_kernels() {
   return kernels;
 }
 
+[[noreturn]] void refuse_storage(const std::string& reason) {
+  throw InputError("on this GPU, Farspan can use neither --state 8bit nor --quantize, since {}",
+                   reason);
+}
+
 at::Tensor softmax_weights(const at::Tensor& logits, const at::Tensor& largest) {
   return (logits - largest.unsqueeze(1)).exp_();
 }
@@ -40,6 +45,18 @@ void Kernels::check_wire(Wire wire) const {
   if (why_plain_.empty() || wire == Wire::kExact || wire == Wire::kBf16) return;
   throw InputError("on this GPU, Farspan can send only exact or bf16 wires, and not {}, since {}",
                    wire_name(wire), why_plain_);
+}
+
+void Kernels::check_storage() const {
+  if (!why_plain_.empty()) refuse_storage(why_plain_);
+}
+
+void Kernels::decode_stored(const StoredValues& /*stored*/, const at::Tensor& /*values*/) const {
+  refuse_storage(why_plain_);
+}
+
+void Kernels::update_compact(const CompactUpdate& /*update*/) const {
+  refuse_storage(why_plain_);
 }
 
 void Kernels::encode(Wire wire, const at::Tensor& values, const at::Tensor& bytes) const {

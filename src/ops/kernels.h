@@ -5,6 +5,7 @@
 #include <string>
 
 #include "ops/codec/wire.h"
+#include "ops/stored_values.h"
 
 namespace farspan {
 
@@ -25,10 +26,16 @@ class Kernels {
   const std::string& why_plain() const { return why_plain_; }
   // Throws InputError unless these can encode `wire`. The twins can only cast to bf16.
   void check_wire(Wire wire) const;
+  // Throws InputError unless these can use storage formats, which the twins cannot.
+  void check_storage() const;
 
   // As in ops/codec/codec.h, for flat, contiguous tensors.
   virtual void encode(Wire wire, const at::Tensor& values, const at::Tensor& bytes) const;
   virtual void decode(Wire wire, const at::Tensor& bytes, const at::Tensor& values, bool add) const;
+
+  // As in ops/storage/arrays.h, whose own twins are those of storage::plain.
+  virtual void decode_stored(const StoredValues& stored, const at::Tensor& values) const;
+  virtual void update_compact(const CompactUpdate& update) const;
 
   // The results of the rest are contiguous.
 

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <utility>
 
 namespace farspan {
 namespace {
@@ -59,10 +60,16 @@ Tensors join_adjacent(const Tensors& parts) {
   return joined;
 }
 
-}  // namespace
+// A CPU decodes only as much at once as stays in its cache.
+void add_decoded_norms(const StoredValues& values, Interval part, double p, Tensors& norms) {
+  const int64_t at_once = values.data().is_cpu() ? kNormRun * kRunsAtOnce : part.length;
+  for (int64_t done = 0; done < part.length; done += at_once)
+    add_run_norms(values.decoded(part.start + done, std::min(at_once, part.length - done)), p,
+                  norms);
+}
 
-double local_norm(const std::vector<LocalGradient>& gradients, double p) {
-  Tensors norms;
+// Of the gradients, together with other values whose `norms` are known.
+double norm_with(Tensors norms, const std::vector<LocalGradient>& gradients, double p) {
   Tensors fp32_parts;
   for (const LocalGradient& gradient : gradients) {
     if (!gradient.values.defined() || !gradient.first_tp_copy) continue;
@@ -78,12 +85,25 @@ double local_norm(const std::vector<LocalGradient>& gradients, double p) {
   return norms.empty() ? 0 : scaled_norms(at::cat(norms).unsqueeze(0), p).item<double>();
 }
 
+}  // namespace
+
+double local_norm(const std::vector<LocalGradient>& gradients, double p) {
+  return norm_with({}, gradients, p);
+}
+
 double local_norm(const ShardedModel& model, double p) {
-  const Mesh& mesh = model.mesh();
-  std::vector<LocalGradient> gradients;
-  for (const Slice& slice : model.slices())
-    gradients.push_back({slice.counted, slice.piece.tp_replicas.first == mesh.tp.rank()});
-  return local_norm(gradients, p);
+  Tensors norms;
+  std::vector<LocalGradient> plain;
+  for (const Slice& slice : model.slices()) {
+    if (!slice.gradient.defined() || slice.piece.tp_replicas.first != model.mesh().tp.rank())
+      continue;
+    if (slice.gradient.is_plain()) {
+      plain.push_back({slice.gradient.decoded(slice.counted.start, slice.counted.length)});
+    } else {
+      add_decoded_norms(slice.gradient, slice.counted, p, norms);
+    }
+  }
+  return norm_with(std::move(norms), plain, p);
 }
 
 double join_norms(const std::vector<double>& norms, double p) {

@@ -1,40 +1,72 @@
 #include "optim/optimizer.h"
 
-#include <ATen/ops/zeros_like.h>
+#include "base/hash.h"
 
 namespace farspan {
+namespace {
+
+bool is_decayed(const Piece& piece) {
+  return piece.region.shape.size() >= 2;
+}
+
+}  // namespace
 
 Optimizer::Optimizer(ShardedModel& model, const OptimizerSpec& spec) : model_(model), spec_(spec) {
+  const at::TensorOptions options = at::dtype(at::kFloat).device(model.mesh().context.device());
   for (const Slice& slice : model.slices()) {
     const bool has = spec.kind == OptimizerSpec::Kind::kAdamW && slice.gradient.defined();
-    if (slice.master.numel() > 0) slice_of_[slice.master.const_data_ptr()] = exp_avg_.size();
-    exp_avg_.push_back(has ? at::zeros_like(slice.master) : at::Tensor());
-    exp_avg_sq_.push_back(has ? at::zeros_like(slice.master) : at::Tensor());
+    const auto moment = [&](StorageFormat format) {
+      return has ? StoredValues::zeros(format, slice.master.count(), options) : StoredValues();
+    };
+    if (slice.master.count() > 0) slice_of_[slice.master.data().const_data_ptr()] = exp_avg_.size();
+    exp_avg_.push_back(moment(slice.formats.first_moment));
+    exp_avg_sq_.push_back(moment(slice.formats.second_moment));
   }
 }
 
 UpdatedTensor Optimizer::tensors_of(size_t slice) const {
   const Slice& own = model_.slices()[slice];
-  return {own.master,         own.gradient, exp_avg_[slice],
-          exp_avg_sq_[slice], own.cast,     /*decays=*/own.piece.region.shape.size() >= 2};
+  return {own.master.tensor(),
+          own.gradient.tensor(),
+          exp_avg_[slice].tensor(),
+          exp_avg_sq_[slice].tensor(),
+          own.cast,
+          is_decayed(own.piece)};
+}
+
+CompactTensor Optimizer::compact_tensors_of(size_t slice) const {
+  const Slice& own = model_.slices()[slice];
+  return {own.master,
+          own.gradient,
+          exp_avg_[slice],
+          exp_avg_sq_[slice],
+          is_decayed(own.piece),
+          hash_text(own.piece.name),
+          own.piece.region.begin};
 }
 
 void Optimizer::step(const OptimizerStep& step) {
   const std::vector<bool> is_used = were_used(model_.slices());
   std::vector<UpdatedTensor> tensors;
   for (size_t i = 0; i < is_used.size(); ++i) {
-    if (is_used[i] && model_.slices()[i].master.numel() > 0) tensors.push_back(tensors_of(i));
+    const Slice& slice = model_.slices()[i];
+    if (!is_used[i] || slice.master.count() == 0) continue;
+    if (slice.formats.is_compact()) {
+      apply_compact_update(spec_, step, compact_tensors_of(i));
+    } else {
+      tensors.push_back(tensors_of(i));
+    }
   }
   apply_update(spec_, step, tensors);
   model_.on_masters_changed(Casts::kWritten);
 }
 
 void Optimizer::preview(const OptimizerStep& step, const Slice& slice) const {
-  if (slice.master.numel() == 0 || !slice.has_gradient()) {
-    slice.copy.copy_(slice.master);
+  if (slice.master.count() == 0 || !slice.has_gradient()) {
+    slice.copy.copy_(slice.master.tensor());
     return;
   }
-  UpdatedTensor tensors = tensors_of(slice_of_.at(slice.master.const_data_ptr()));
+  UpdatedTensor tensors = tensors_of(slice_of_.at(slice.master.tensor().const_data_ptr()));
   tensors.copy = slice.copy;
   preview_update(spec_, step, tensors);
 }
@@ -55,9 +87,10 @@ std::vector<StatePart> Optimizer::state() const {
 }
 
 int64_t Optimizer::state_bytes() const {
-  size_t bytes = 0;
-  for (const at::Tensor& moment : exp_avg_) bytes += moment.defined() ? moment.nbytes() : 0;
-  return 2 * static_cast<int64_t>(bytes);
+  int64_t bytes = 0;
+  for (size_t i = 0; i < exp_avg_.size(); ++i)
+    bytes += exp_avg_[i].nbytes() + exp_avg_sq_[i].nbytes();
+  return bytes;
 }
 
 }  // namespace farspan

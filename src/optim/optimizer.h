@@ -10,7 +10,7 @@
 
 namespace farspan {
 
-// AdamW or SGD on the fp32 master weights of this rank's shard.
+// AdamW or SGD on the master weights of this rank's shard.
 class Optimizer {
  public:
   Optimizer(ShardedModel& model, const OptimizerSpec& spec);
@@ -26,12 +26,13 @@ class Optimizer {
 
  private:
   UpdatedTensor tensors_of(size_t slice) const;
+  CompactTensor compact_tensors_of(size_t slice) const;
 
   ShardedModel& model_;
   OptimizerSpec spec_;
   // By slice; undefined where there are none.
-  Tensors exp_avg_;
-  Tensors exp_avg_sq_;
+  std::vector<StoredValues> exp_avg_;
+  std::vector<StoredValues> exp_avg_sq_;
   std::map<const void*, size_t> slice_of_;  // by the master's address; pieces may share a name
 };
 

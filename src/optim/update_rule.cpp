@@ -9,7 +9,9 @@
 
 #include <cmath>
 
+#include "base/hash.h"
 #include "ops/cpu/adamw.h"
+#include "ops/kernels.h"
 #include "ops/tensors.h"
 #include "ops/views.h"
 
@@ -20,18 +22,23 @@ bool has_cpu_kernel(const OptimizerSpec& spec, const UpdatedTensor& tensor) {
   return spec.kind == OptimizerSpec::Kind::kAdamW && tensor.weights.is_cpu();
 }
 
+kernel::AdamWStep factors_of(const OptimizerSpec& spec, const OptimizerStep& step, bool decays) {
+  const double decay = decays ? spec.weight_decay : 0;
+  const auto correction = [&](double beta) {
+    return spec.kind == OptimizerSpec::Kind::kAdamW ? 1 - std::pow(beta, step.update) : 1;
+  };
+  return {.grad_scale = static_cast<float>(step.grad_scale),
+          .weight_scale = static_cast<float>(1 - step.learning_rate * decay),
+          .first_share = static_cast<float>(1 - spec.beta1),
+          .second_share = static_cast<float>(1 - spec.beta2),
+          .step_size = static_cast<float>(step.learning_rate / correction(spec.beta1)),
+          .root_scale = static_cast<float>(1 / std::sqrt(correction(spec.beta2))),
+          .epsilon = static_cast<float>(spec.epsilon)};
+}
+
 void run_cpu_kernel(const OptimizerSpec& spec, const OptimizerStep& step,
                     const UpdatedTensor& tensor, bool is_preview) {
-  const double decay = tensor.decays ? spec.weight_decay : 0;
-  const auto correction = [&](double beta) { return 1 - std::pow(beta, step.update); };
-  const kernel::AdamWStep factors{
-      .grad_scale = static_cast<float>(step.grad_scale),
-      .weight_scale = static_cast<float>(1 - step.learning_rate * decay),
-      .first_share = static_cast<float>(1 - spec.beta1),
-      .second_share = static_cast<float>(1 - spec.beta2),
-      .step_size = static_cast<float>(step.learning_rate / correction(spec.beta1)),
-      .root_scale = static_cast<float>(1 / std::sqrt(correction(spec.beta2))),
-      .epsilon = static_cast<float>(spec.epsilon)};
+  const kernel::AdamWStep factors = factors_of(spec, step, tensor.decays);
   kernel::AdamWValues values{.weights = tensor.weights.data_ptr<float>(),
                              .gradients = tensor.gradient.const_data_ptr<float>(),
                              .first_moments = tensor.first_moment.data_ptr<float>(),
@@ -96,6 +103,20 @@ void preview_update(const OptimizerSpec& spec, const OptimizerStep& step, Update
     if (values->defined()) *values = values->clone();
   }
   update_through_aten(spec, step, {tensor}, tensor.decays);
+}
+
+void apply_compact_update(const OptimizerSpec& spec, const OptimizerStep& step,
+                          const CompactTensor& tensor) {
+  StoredValues gradient = tensor.gradient;
+  if (gradient.is_plain()) {
+    gradient =
+        StoredValues::zeros(StorageFormat::kFp8, gradient.count(), gradient.data().options());
+    gradient.assign(tensor.gradient.tensor());
+  }
+  const auto key = static_cast<uint32_t>(mix(tensor.seed, step.update) + tensor.first_index);
+  Kernels::on(gradient.data().device())
+      .update_compact({factors_of(spec, step, tensor.decays), key, tensor.master, gradient,
+                       tensor.first_moment, tensor.second_moment});
 }
 
 }  // namespace farspan

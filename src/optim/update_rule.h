@@ -4,7 +4,9 @@
 
 #include <vector>
 
-// The arithmetic of AdamW and SGD. A CPU takes each tensor in one pass, and a GPU takes all of them
+#include "ops/stored_values.h"
+
+// The arithmetic of AdamW and SGD. A CPU takes each tensor in one pass. A GPU takes all plain ones
 // in a few calls.
 namespace farspan {
 
@@ -33,9 +35,23 @@ struct UpdatedTensor {
   bool decays = false;
 };
 
+// The same with compact state. A gradient that is still fp32 is first rounded to fp8.
+struct CompactTensor {
+  StoredValues master;
+  StoredValues gradient;
+  StoredValues first_moment;
+  StoredValues second_moment;
+  bool decays = false;
+  // With the update's number, these two seed Note [Stochastic rounding].
+  uint64_t seed = 0;
+  int64_t first_index = 0;
+};
+
 void apply_update(const OptimizerSpec& spec, const OptimizerStep& step,
                   const std::vector<UpdatedTensor>& tensors);
 // Writes only `copy`, with the bits that apply_update() would.
 void preview_update(const OptimizerSpec& spec, const OptimizerStep& step, UpdatedTensor tensor);
+void apply_compact_update(const OptimizerSpec& spec, const OptimizerStep& step,
+                          const CompactTensor& tensor);
 
 }  // namespace farspan

@@ -27,6 +27,10 @@ struct Region {
   static Region slice(Shape shape, int dimension, int64_t start, int64_t length);
 
   int64_t count() const { return end - begin; }
+  // `length` of its values, after the first `skipped`.
+  Region part(int64_t skipped, int64_t length) const {
+    return {shape, corner, extent, begin + skipped, begin + skipped + length};
+  }
   bool operator==(const Region&) const = default;
 };
 

@@ -8,6 +8,7 @@
 #include "parallel/tensor/vocabulary.h"
 #include "planner/step_simulator.h"
 #include "planner/traffic.h"
+#include "planner/unit_size.h"
 
 namespace farspan {
 namespace {
@@ -18,19 +19,12 @@ constexpr double kLinkEfficiency = 0.9;
 constexpr double kTensorParallelSlowdown = 1.2;  // of matmuls that are cut into rounds
 constexpr double kAttentionSlowdown = 1.5;       // per FLOP, compared with a matmul
 constexpr double kUpdateFlops[] = {400, 6000};   // per weight, on a CPU and on a GPU
+constexpr double kDecodeFlops[] = {30, 500};     // per quantized weight, likewise
 constexpr double kFlopsPerSentByte = 150;        // what sending costs a CPU
 constexpr double kOverlappedShare = 0.6;         // of a tensor-parallel layer's compute
 
 // Covers what the model leaves out: padding, step statistics and the gradients of replicated norms.
 constexpr double kUncountedBytes = 1.01;
-
-struct UnitSize {
-  double matrix_values = 0;
-  double trainable = 0;  // values
-  double frozen = 0;
-  double weight_wire_bytes = 0;
-  double gradient_wire_bytes = 0;
-};
 
 class CostModel {
  public:
@@ -43,7 +37,7 @@ class CostModel {
         machines_(machines),
         placement_(job.parallel.placement),
         weights_(model_.weights(job.model.lora, layout_.tp)) {
-    for (const Unit& unit : joined(weights_->units())) sizes_.push_back(size_of(unit));
+    for (const Unit& unit : joined(weights_->units())) sizes_.push_back(UnitSize::of(unit, job));
     const std::vector<Interval> slots = layout_.slots(batch_.size, batch_.micro_batch, 0);
     slots_ = std::ssize(slots);
     tokens_ =
@@ -71,7 +65,7 @@ class CostModel {
       most_sent = std::max(most_sent, own_sent + first_step_surplus(units, simulated));
       double seconds = machines_.gpus ? 0 : own_sent * kFlopsPerSentByte / machines_.flops;
       for (const int unit : units) {
-        seconds += sizes_[unit].trainable / layout_.shards() *
+        seconds += sizes_[unit].trainable_values / layout_.shards() *
                    kUpdateFlops[machines_.gpus ? 1 : 0] / machines_.flops;
         if (parallel_.is_pipelined())
           seconds += simulator.units[unit].gather + simulator.units[unit].reduce_scatter +
@@ -88,11 +82,6 @@ class CostModel {
  private:
   double value_bytes() const { return job_.model.dtype == at::kBFloat16 ? 2 : 4; }
 
-  static double on_wire(Wire wire, double values, double exact_bytes) {
-    return wire == Wire::kExact ? values * exact_bytes
-                                : values * encoded_bytes(wire, kBlockValues) / kBlockValues;
-  }
-
   // Counts all that comes before the first layer as the embedding.
   std::vector<Unit> joined(std::vector<Unit> units) const {
     const auto layers = units.begin() + weights_->layer_unit(0);
@@ -100,23 +89,6 @@ class CostModel {
       std::ranges::copy(unit->parameters, std::back_inserter(units[0].parameters));
     units.erase(units.begin() + 1, layers);
     return units;
-  }
-
-  UnitSize size_of(const Unit& unit) const {
-    UnitSize size;
-    for (const Parameter* parameter : unit.parameters) {
-      const auto values = static_cast<double>(parameter->padded_numel());
-      const bool quantized = parameter->is_matrix();
-      size.matrix_values += quantized ? values : 0;
-      (parameter->trainable() ? size.trainable : size.frozen) += values;
-      if (parameter->trainable())
-        size.gradient_wire_bytes += on_wire(quantized ? gradient_wire_ : Wire::kExact, values, 4);
-      if (parameter->trainable() || layout_.zero == 3) {
-        size.weight_wire_bytes +=
-            on_wire(quantized ? weight_wire_ : Wire::kExact, values, value_bytes());
-      }
-    }
-    return size;
   }
 
   std::vector<int> units_of(int stage) const {
@@ -160,13 +132,12 @@ class CostModel {
 
   double first_step_surplus(const std::vector<int>& units,
                             const StepSimulator::Outcome& simulated) const {
-    // Before there is a copy to change, the weights are gathered exactly.
-    const bool starts_exact =
-        ShardingPolicy::of(layout_.zero, layout_.shards()).sends_changes(weight_wire_);
     double bytes = 0;
     for (const int unit : units) {
       const UnitSize& size = sizes_[unit];
-      if (starts_exact) bytes += size.trainable * value_bytes() - size.weight_wire_bytes;
+      // Before there is a copy to change, the weights are gathered exactly.
+      if (policy_.sends_changes)
+        bytes += size.trainable_values * value_bytes() - size.weight_wire_bytes;
       if (!simulated.extra_gathers.empty())
         bytes += size.weight_wire_bytes * simulated.extra_gathers[unit];
     }
@@ -207,34 +178,41 @@ class CostModel {
     return tokens_ * kept / layout_.tp + std::max(logits, working);
   }
 
+  // Adds the fp32 gradients that do not persist, given the bytes of all and of the largest unit's.
+  void add_gradient_sums(double all, double largest, CostEstimate& own) const {
+    if (policy_.keeps_whole_gradient) return;
+    const bool is_compact = policy_.has_compact_state();
+    if (parallel_.is_pipelined() || (slots_ > 1 && !policy_.reduces_every_backward)) {
+      (is_compact ? own.accumulator_bytes : own.transient_bytes) += all;
+      return;
+    }
+    if (is_compact && slots_ > 1) own.accumulator_bytes += all / policy_.shards;
+    // By the time that several gradients wait for the link, backward has freed as much.
+    own.transient_bytes += (layout_.replicas() > 1 ? 2 : 1) * largest;
+  }
+
   CostEstimate memory(int stage, int64_t in_flight, const std::vector<int>& units,
                       const StepSimulator::Outcome& simulated) const {
-    const ShardingPolicy sharded = ShardingPolicy::of(layout_.zero, layout_.shards());
-    const double shards = layout_.shards();
-    const bool own_masters = sharded.separates_masters(job_.model.dtype, weight_wire_);
-    double trainable = 0;
-    double all = 0;
-    double largest = 0;
+    UnitSize all;
+    double largest = 0;  // in trainable values
+    double most_decoded = 0;
     for (const int unit : units) {
-      trainable += sizes_[unit].trainable;
-      all += sizes_[unit].trainable + sizes_[unit].frozen;
-      largest = std::max(largest, sizes_[unit].trainable);
+      all += sizes_[unit];
+      largest = std::max(largest, sizes_[unit].trainable_values);
+      most_decoded = std::max(most_decoded, sizes_[unit].quantized_values);
     }
-    CostEstimate own;
-    own.weight_bytes = value_bytes() * (sharded.weights ? (all - trainable) / shards : all) +
-                       (own_masters ? 4 * trainable / shards : 0);
-    own.gradient_bytes = 4 * trainable / (sharded.gradients ? shards : 1);
-    own.optimizer_bytes =
-        job_.update.optimizer.kind == OptimizerSpec::Kind::kSgd ? 0 : 8 * trainable / shards;
-    own.activation_bytes = activation_bytes(stage, in_flight, units);
-    // By the time that several gradients wait for the link, backward has freed as much.
-    if (sharded.gradients)
-      own.transient_bytes += 4 * (parallel_.is_pipelined() ? trainable : 2 * largest);
-    if (sharded.weights)
+    CostEstimate own{.weight_bytes = all.weight_bytes,
+                     .gradient_bytes = all.gradient_bytes,
+                     .optimizer_bytes = all.optimizer_bytes,
+                     .activation_bytes = activation_bytes(stage, in_flight, units),
+                     .transient_bytes = most_decoded * value_bytes()};
+    add_gradient_sums(4 * all.trainable_values, 4 * largest, own);
+    if (!policy_.keeps_whole_weights)
       own.transient_bytes +=
-          parallel_.is_pipelined() ? value_bytes() * all : simulated.peak_gathered_bytes;
+          parallel_.is_pipelined() ? all.gathered_bytes : simulated.peak_gathered_bytes;
     for (const int unit : simulated.previewed)
-      own.transient_bytes += own_masters ? 0 : 4 * sizes_[unit].trainable;
+      own.transient_bytes +=
+          policy_.separates_masters[kMatrices] ? 0 : 4 * sizes_[unit].trainable_values;
     const double bucket_bytes = parallel_.sizes.splits_units
                                     ? std::min<double>(4 * largest, parallel_.sizes.bucket_bytes)
                                     : 4 * largest;
@@ -274,7 +252,8 @@ class CostModel {
                             .zero = layout_.shards() > 1 ? layout_.zero : 0,
                             .prefetch_bytes = parallel_.prefetch_bytes,
                             .slots = slots_,
-                            .overlaps_all_reduce = parallel_.overlap && layout_.shards() == 1};
+                            .overlaps_all_reduce = parallel_.overlap && layout_.shards() == 1 &&
+                                                   policy_.keeps_whole_gradient};
     for (int unit = 0; unit < std::ssize(sizes_); ++unit) {
       const UnitSize& size = sizes_[unit];
       const double matmul_flops = 2 * size.matrix_values;
@@ -284,13 +263,15 @@ class CostModel {
                                   ? tensor_parallel_seconds(passes * matmul_flops + 2.5 * attention,
                                                             keeps_inputs() ? 4 : 6)
                                   : 0;
-      simulator.units.push_back({std::llround((size.trainable + size.frozen) * value_bytes()),
-                                 forward,
-                                 backward + (parallel_.recompute || !is_block(unit) ? forward : 0),
-                                 transfer_seconds(size.weight_wire_bytes, layout_.shard_group(0)),
-                                 transfer_seconds(size.gradient_wire_bytes, layout_.shard_group(0)),
-                                 2 * transfer_seconds(size.gradient_wire_bytes / layout_.shards(),
-                                                      layout_.replicate_group(0))});
+      const double decode =
+          size.quantized_values * kDecodeFlops[machines_.gpus ? 1 : 0] / machines_.flops;
+      simulator.units.push_back(
+          {std::llround(size.gathered_bytes), decode + forward,
+           decode + backward + (parallel_.recompute || !is_block(unit) ? forward : 0),
+           transfer_seconds(size.weight_wire_bytes, layout_.shard_group(0)),
+           transfer_seconds(size.gradient_wire_bytes, layout_.shard_group(0)),
+           2 * transfer_seconds(size.gradient_wire_bytes / layout_.shards(),
+                                layout_.replicate_group(0))});
     }
     return simulator;
   }
@@ -339,8 +320,7 @@ class CostModel {
   const Layout& layout_;
   const Machines& machines_;
   const Placement& placement_;
-  Wire gradient_wire_ = parallel_.wire(TensorKind::kGradients);
-  Wire weight_wire_ = parallel_.wire(TensorKind::kWeights);
+  StoragePolicy policy_ = policy_of(job_);  // of trainable weights
   Wire activation_wire_ = parallel_.wire(TensorKind::kActivations);
   std::unique_ptr<ModelWeights> weights_;
   std::vector<UnitSize> sizes_;

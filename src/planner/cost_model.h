@@ -23,13 +23,16 @@ struct CostEstimate {
   double gradient_bytes = 0;
   double optimizer_bytes = 0;
   double activation_bytes = 0;
-  double transient_bytes = 0;  // gathered weights, whole gradients and messages
-  double sent_bytes = 0;       // in a step
-  double most_sent_bytes = 0;  // in any step, the first included
-  double seconds = 0;          // of a step at one site
+  double accumulator_bytes = 0;  // the fp32 sums that last a step; see Note [Compact gradients]
+  double transient_bytes = 0;    // gathered and decoded weights, whole gradients and messages
+  double sent_bytes = 0;         // in a step
+  double most_sent_bytes = 0;    // in any step, the first included
+  double seconds = 0;            // of a step at one site
 
   double state_bytes() const { return weight_bytes + gradient_bytes + optimizer_bytes; }
-  double peak_bytes() const { return state_bytes() + activation_bytes + transient_bytes; }
+  double peak_bytes() const {
+    return state_bytes() + accumulator_bytes + activation_bytes + transient_bytes;
+  }
 };
 
 // It needs no data and no weights, and only `seconds` needs the machines.

@@ -46,7 +46,7 @@ void check_replicas_agree(const ModelSource& source, const ShardedModel& model) 
       return !overlay.is_trained && overlay.scales.contains(module_of(slice.piece.name));
     });
     if (!source.has_weights() || is_lora_factor(slice.piece.name) || is_merged) continue;
-    const at::Tensor values = slice.master.cpu();
+    const at::Tensor values = slice.master.data().cpu();
     hash = mix(hash, hash_bytes(values.const_data_ptr(), values.nbytes()));
     model.mesh().context.tick();
   }
@@ -78,6 +78,7 @@ const Settings& settings_when_unrecorded() {
       {"--no-shuffle", "false"},
       {"--norm-type", "2"},
       {"--optimizer", R"("adamw")"},
+      {"--quantize", "not given"},
       {"--seed", "0"},
       {"--seq-len", "not given"},
       {"--warmup", "0"},

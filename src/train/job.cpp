@@ -5,6 +5,18 @@
 
 namespace farspan {
 
+int64_t ModelSpec::quantized_parameters() const {
+  const std::unique_ptr<ModelWeights> weights = architecture().weights(lora, /*tp=*/1);
+  int64_t count = 0;
+  for (const Unit& unit : weights->units()) {
+    for (const Parameter* parameter : unit.parameters) {
+      if (parameter->is_matrix() && BucketKind::of(*parameter, storage).quantized)
+        count += parameter->count();
+    }
+  }
+  return count;
+}
+
 std::vector<int64_t> take_samples(const Job& job, Progress& progress) {
   if (!job.data) return {};
   const SampleOrder order{job.data->size(), job.run.seed, job.batch.shuffle};

@@ -26,9 +26,11 @@ struct ModelSpec {
   ModelSource source;
   LoraConfig lora;
   at::ScalarType dtype = at::kFloat;  // of compute
+  StorageSpec storage;
 
   const Architecture& architecture() const { return *source.architecture; }
   int64_t trained_parameters() const { return count_parameters(architecture(), lora); }
+  int64_t quantized_parameters() const;
 };
 
 struct BatchSpec {

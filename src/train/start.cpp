@@ -84,10 +84,18 @@ class Starter final : public ResumingRun {
   // An edge with a mirror stores the state of the whole model.
   double bytes_with_mirror() const {
     if (site_.mirror() == nullptr || !job_.data) return 0;
-    const int moments = job_.update.optimizer.kind == OptimizerSpec::Kind::kAdamW ? 2 : 0;
-    const bool sends_changes = job_.parallel.wire(TensorKind::kWeights) == Wire::kInt4;
-    const int copies = 1 + moments + (sends_changes ? 1 : 0);
-    return static_cast<double>(job_.model.trained_parameters()) * copies * sizeof(float);
+    const StateFormats formats =
+        StoragePolicy::of({.dtype = job_.model.dtype, .storage = job_.model.storage}, 1, {})
+            .formats[kMatrices];
+    std::vector<StorageFormat> copies{formats.master};
+    if (job_.update.optimizer.kind == OptimizerSpec::Kind::kAdamW)
+      copies.insert(copies.end(), {formats.first_moment, formats.second_moment});
+    if (job_.parallel.wire(TensorKind::kWeights) == Wire::kInt4)
+      copies.push_back(StorageFormat::kPlain);
+    double bytes = 0;
+    for (const StorageFormat format : copies)
+      bytes += stored_bytes(format, job_.model.trained_parameters());
+    return bytes;
   }
 
   // What an earlier start has left to train on from.
@@ -160,7 +168,7 @@ class Starter final : public ResumingRun {
       }
       std::vector<Slice> slices = trainer_.model().slices();
       if (from_scratch) {
-        for (const StatePart& part : trainer_.optimizer().state()) part.values.zero_();
+        for (const StatePart& part : trainer_.optimizer().state()) part.values.zero();
       } else {
         std::erase_if(slices, [](const Slice& slice) { return slice.gradient.defined(); });
       }

@@ -26,6 +26,13 @@ std::array<CodecSpec, 3> make_codecs(const Job& job, c10::Device device) {
   return codecs;
 }
 
+StorageSpec checked_storage(const Job& job, c10::Device device) {
+  const StorageSpec& storage = job.model.storage;
+  if (storage.compact_state || storage.quantization != StorageFormat::kPlain)
+    Kernels::on(device).check_storage();
+  return storage;
+}
+
 std::unique_ptr<CausalLm> make_stage(const Job& job, TensorParallelGroup& group,
                                      c10::Device device) {
   return job.model.architecture().make_stage(job.model.lora, group,
@@ -72,6 +79,7 @@ Trainer::Trainer(const Job& job, const Mesh& mesh, const Site& site)
               .gradients = codec(TensorKind::kGradients),
               .weights = codec(TensorKind::kWeights),
               .dtype = job.model.dtype,
+              .storage = checked_storage(job, mesh.context.device()),
               .bucket_bytes = job.parallel.sizes.bucket_bytes,
               .splits_units = job.parallel.sizes.splits_units,
               .prefetch_bytes = job.parallel.prefetch_bytes,
@@ -285,7 +293,7 @@ double Trainer::local_loss(const Pass& pass) const {
 }
 
 StateBytes Trainer::state_bytes() const {
-  const Bucket::PersistentBytes buckets = model_.persistent_bytes();
+  const ShardedModel::PersistentBytes buckets = model_.persistent_bytes();
   return {buckets.weights, buckets.gradients, optimizer_.state_bytes()};
 }
 

@@ -82,8 +82,11 @@ TEST_F(GpuBudget, ReplicasAndTensorGroupsMakeFewCallsForARealLayer) {
 }
 
 TEST_F(GpuBudget, AStepWaitsOnlyForTheNormTheLossAndTheUses) {
-  for (const auto& [ranks, flags] :
-       {std::pair{1, ""}, {1, "--micro-batch 1 --lora-rank 2"}, {4, "--zero 3 --tp 2"}}) {
+  for (const auto& [ranks, flags] : {std::pair{1, ""},
+                                     {1, "--micro-batch 1 --lora-rank 2"},
+                                     {4, "--zero 3 --tp 2"},
+                                     {2, "--zero 2 --state 8bit"},
+                                     {2, "--zero 3 --lora-rank 2 --quantize nf4"}}) {
     const std::string all = fmt::format("--dtype bf16 --optimizer adamw --clip 1 {}", flags);
     EXPECT_LE(counts_of(ranks, all, kLargeLayers, 3)[kSync], 3) << flags;
   }

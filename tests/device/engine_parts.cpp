@@ -18,6 +18,12 @@ class Launch {
   explicit Launch(std::string name) : name_(std::move(name)) { count(name_); }
   at::Tensor in(const at::Tensor& tensor) const { return host_view(tensor, false, name_); }
   at::Tensor out(const at::Tensor& tensor) const { return host_view(tensor, true, name_); }
+  StoredValues in(const StoredValues& values) const {
+    return values.moved([this](const at::Tensor& tensor) { return in(tensor); });
+  }
+  StoredValues out(const StoredValues& values) const {
+    return values.moved([this](const at::Tensor& tensor) { return out(tensor); });
+  }
 
  private:
   std::string name_;
@@ -33,6 +39,16 @@ class HostKernels final : public Kernels {
               bool add) const override {
     const Launch launch("decode");
     cpu_kernels().decode(wire, launch.in(bytes), launch.out(values), add);
+  }
+  void decode_stored(const StoredValues& stored, const at::Tensor& values) const override {
+    const Launch launch("decode_stored");
+    cpu_kernels().decode_stored(launch.in(stored), launch.out(values));
+  }
+  void update_compact(const CompactUpdate& update) const override {
+    const Launch launch("update_compact");
+    cpu_kernels().update_compact({update.step, update.key, launch.out(update.master),
+                                  launch.in(update.gradient), launch.out(update.first_moment),
+                                  launch.out(update.second_moment)});
   }
   void rope(const at::Tensor& heads, const at::Tensor& cosines, const at::Tensor& sines, float sign,
             const at::Tensor& out) const override {

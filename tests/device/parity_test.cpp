@@ -59,7 +59,7 @@ TEST_F(GpuParity, AnUnusedParameterIsNotUpdatedAndAScaledLossIsRefused) {
     Parameter head("head", {6, 4});
     Parameter unused("unused", {6, 4});
     ShardedModel model({{"unit", {&head, &unused}}}, {}, {RankContext(device)});
-    for (const Slice& slice : model.slices()) slice.master.fill_(1);
+    for (const Slice& slice : model.slices()) slice.master.tensor().fill_(1);
     Optimizer optimizer(model, {.weight_decay = 0.5});
     TensorParallelGroup alone;
     const auto loss = [&] {
@@ -70,7 +70,8 @@ TEST_F(GpuParity, AnUnusedParameterIsNotUpdatedAndAScaledLossIsRefused) {
     model.backward(loss(), /*last=*/true);
     optimizer.step({.learning_rate = 0.1});
     for (const Slice& slice : model.slices())
-      EXPECT_EQ(slice.master.eq(1).all().item<bool>(), slice.piece.name == "unused") << device;
+      EXPECT_EQ(slice.master.tensor().eq(1).all().item<bool>(), slice.piece.name == "unused")
+          << device;
 
     model.clear_gradients();
     EXPECT_THAT([&] { model.backward(2 * loss(), /*last=*/true); },

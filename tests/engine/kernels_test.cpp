@@ -123,17 +123,19 @@ void expect_like_their_twins(const Kernels& kernels) {
 
 TEST_P(EveryKernelTarget, CodecsAndFusedKernelsMatchTheirTwins) {
   EXPECT_THAT(wrong_codecs(Kernels::on(c10::kCPU), c10::kCPU), testing::IsEmpty());
+  EXPECT_THAT(wrong_storage_kernels(Kernels::on(c10::kCPU), c10::kCPU), testing::IsEmpty());
   expect_like_their_twins(Kernels::on(c10::kCPU));
 }
 
 struct HostLauncher {
   template <typename Body>
-  static void run(const at::Tensor& rows, const Body& body) {
-    codec_test::on_each_item(rows.size(0), body);
+  static void run(const at::Tensor& /*like*/, int64_t warps, const Body& body) {
+    codec_test::on_each_item(warps, body);
   }
 };
 
 TEST(CudaKernels, TheirBodiesMatchTheTwinsWhenThreadsStandInForAWarp) {
+  EXPECT_THAT(wrong_storage_kernels(WarpKernels<HostLauncher>(), c10::kCPU), testing::IsEmpty());
   expect_like_their_twins(WarpKernels<HostLauncher>());
 }
 
@@ -147,12 +149,30 @@ TEST(CudaKernels, AWrongOneIsNamed) {
   EXPECT_THAT(wrong_fused_kernels(ForgetsTheSign(), c10::kCPU), testing::Contains("RoPE in fp32"));
 }
 
-TEST(CudaKernels, WhereTheyCannotRunOnlyTheWiresThatNeedThemAreRefused) {
+TEST(CudaKernels, WhereTheyCannotRunOnlyWhatNeedsThemIsRefused) {
   const Kernels& kernels = Kernels::on({c10::kCUDA, 0});
   if (kernels.why_plain().empty()) GTEST_SKIP() << "they run on this machine";
   EXPECT_THAT(kernels.why_plain(), HasSubstr("install"));
   EXPECT_NO_THROW(kernels.check_wire(Wire::kBf16));
   EXPECT_THAT(refusal_of([&] { kernels.check_wire(Wire::kFp8); }), HasSubstr(kernels.why_plain()));
+  EXPECT_THAT(refusal_of([&] { kernels.check_storage(); }), HasSubstr(kernels.why_plain()));
+}
+
+TEST_P(EveryKernelTarget, ValuesAreStoredInTheSameBytesAsWithoutSimd) {
+  using enum StorageFormat;
+  const at::Tensor values = noise({1003}, 1).pow(3);
+  const auto bytes_in = [&](StorageFormat format) {
+    const StoredValues stored = StoredValues::zeros(format, values.numel(), c10::kCPU);
+    stored.assign(format == kFourthRoot8 ? values.square() : values);
+    return stored.bytes();
+  };
+  for (const StorageFormat format : {kCorrectedBf16, kSquareRoot8, kFourthRoot8, kInt8, kNf4}) {
+    hwy::SetSupportedTargetsForTest(0);
+    hwy::SetSupportedTargetsForTest(simd::targets().back());
+    const at::Tensor expected = bytes_in(format);
+    hwy::SetSupportedTargetsForTest(GetParam());
+    EXPECT_TRUE(bytes_in(format).equal(expected)) << static_cast<int>(format);
+  }
 }
 
 TEST_P(EveryKernelTarget, AdamWMatchesAtenAndWritesTheCast) {

@@ -75,38 +75,39 @@ TEST(Overlap, AnUpdateChangesNoMasterUntilEveryGradientHasArrived) {
     Bucket first("first", {&early}, {.splits_all_reduce = true}, mesh);
     Bucket second("second", {&late}, {.splits_all_reduce = true}, mesh);
     CommWorker worker(rank.context);
-    const Bucket::Submit submit = std::bind_front(&CommWorker::submit, &worker);
+    const Submit submit = std::bind_front(&CommWorker::submit, &worker);
     DeferredUpdate update;
     for (Bucket* bucket : {&first, &second}) {
       bucket->gradient_of(0).fill_(1 + rank.index);
-      bucket->start_reduce(submit, true);
-      bucket->await_reduce();
+      bucket->gradients().start_reduce(submit, true);
+      bucket->gradients().await();
       update.add(*bucket);
     }
     std::promise<void> link;
-    first.start_gradient_gather(submit);
+    first.gradients().start_gather(submit);
     std::ignore = worker.submit("hold up", [&] { link.get_future().wait(); });
-    second.start_gradient_gather(submit);
+    second.gradients().start_gather(submit);
 
     const auto preview = [](const Slice& slice) {
-      slice.copy.copy_(slice.master - slice.gradient);
+      slice.copy.copy_(slice.master.tensor() - slice.gradient.tensor());
     };
     update.start({preview, [&] {
                     for (Bucket* bucket : {&first, &second}) {
-                      bucket->slices()[0].master.sub_(bucket->slices()[0].gradient);
-                      bucket->on_masters_changed();
+                      bucket->slices()[0].master.tensor().sub_(
+                          bucket->slices()[0].gradient.tensor());
+                      bucket->weights().on_masters_changed();
                     }
                   }});
     update.prepare(first);
     EXPECT_TRUE(update.is_pending());
     EXPECT_TRUE(identical(first.value_of(early), at::full({4, 64}, -3.0F)));
-    EXPECT_TRUE(identical(first.slices()[0].master, at::zeros({256})));
+    EXPECT_TRUE(identical(first.slices()[0].master.tensor(), at::zeros({256})));
 
     link.set_value();
     update.prepare(second);
     EXPECT_FALSE(update.is_pending());
     for (const Bucket* bucket : {&first, &second})
-      EXPECT_TRUE(identical(bucket->slices()[0].master, at::full({256}, -3.0F)));
+      EXPECT_TRUE(identical(bucket->slices()[0].master.tensor(), at::full({256}, -3.0F)));
   });
 }
 
@@ -117,15 +118,15 @@ TEST(Overlap, APreviewHasTheBitsOfTheUpdateAndChangesNothing) {
     ShardedModel model({{"unit", {&weight, &namesake}}}, {}, {});
     Optimizer optimizer(model, {.kind = kind, .weight_decay = 0.1});
     Slice slice = model.slices()[0];
-    slice.master.copy_(noise({weight.count()}, 0));
+    slice.master.tensor().copy_(noise({weight.count()}, 0));
     slice.uses.fill_(1);
-    slice.copy = at::empty_like(slice.master);
+    slice.copy = at::empty_like(slice.master.tensor());
     for (const OptimizerStep step : {OptimizerStep{0.01, 0.37, 1}, {0.02, 1, 2}}) {
-      slice.gradient.copy_(noise({weight.count()}, step.update));
+      slice.gradient.tensor().copy_(noise({weight.count()}, step.update));
       optimizer.preview(step, slice);
-      EXPECT_FALSE(identical(slice.copy, slice.master));
+      EXPECT_FALSE(identical(slice.copy, slice.master.tensor()));
       optimizer.step(step);
-      EXPECT_TRUE(identical(slice.copy, slice.master));
+      EXPECT_TRUE(identical(slice.copy, slice.master.tensor()));
     }
   }
 }

@@ -9,12 +9,27 @@ namespace {
 class CostEstimates : public TrainingTest {};
 
 TEST_F(CostEstimates, HaveTheBytesAndTheStateThatTheTrainerMeasures) {
-  for (const char* flags :
-       {"", "--wire 8bit", "--grad-wire int4", "--zero 1 --wire 8bit", "--zero 2 --micro-batch 2",
-        "--zero 3", "--zero 3 --prefetch-mb 1 --micro-batch 2 --wire 8bit",
-        "--zero 3 --prefetch-mb 0 --dtype bf16", "--tp 2", "--tp 2 --recompute", "--pp 2",
-        "--zero 3 --lora-rank 8", "--zero 3 --prefetch-mb 1", "--zero 3 --prefetch-mb 0.3",
-        "--zero 2 --freeze mlp"}) {
+  for (const char* flags : {"",
+                            "--wire 8bit",
+                            "--grad-wire int4",
+                            "--zero 1 --wire 8bit",
+                            "--zero 2 --micro-batch 2",
+                            "--zero 3",
+                            "--zero 3 --prefetch-mb 1 --micro-batch 2 --wire 8bit",
+                            "--zero 3 --prefetch-mb 0 --dtype bf16",
+                            "--tp 2",
+                            "--tp 2 --recompute",
+                            "--pp 2",
+                            "--zero 3 --lora-rank 8",
+                            "--zero 3 --prefetch-mb 1",
+                            "--zero 3 --prefetch-mb 0.3",
+                            "--zero 2 --freeze mlp",
+                            "--state 8bit",
+                            "--zero 1 --state 8bit --dtype bf16",
+                            "--zero 2 --state 8bit --dtype bf16 --weight-wire int4",
+                            "--zero 3 --state 8bit --dtype bf16",
+                            "--lora-rank 8 --quantize int8",
+                            "--zero 3 --lora-rank 8 --quantize nf4 --wire 8bit"}) {
     const Recipe recipe{
         2, fmt::format("--optimizer adamw --steps 3 --seq-len 33 --bucket-mb 1 {}", flags),
         kLargeLayers, std::vector<SampleShape>(8, {32, 32})};

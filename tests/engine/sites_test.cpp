@@ -38,7 +38,8 @@ TEST_F(TwoSites, GradientsOf3AtTheEdgeAnd4InTwoCloudReplicasHaveTheNorm5) {
         *site_of(peer)->combine_over_sites(combine_over_ranks(model, own, 2), 2).grad_norm;
     EXPECT_DOUBLE_EQ(norm, 5);
     Optimizer(model, {OptimizerSpec::Kind::kSgd}).step({1, clip_factor(norm, 1), 1});
-    EXPECT_NEAR(model.slices()[0].master.item<double>(), is_cloud(peer) ? -0.8 : -0.6, 1e-6);
+    EXPECT_NEAR(model.slices()[0].master.tensor().item<double>(), is_cloud(peer) ? -0.8 : -0.6,
+                1e-6);
   });
 }
 

@@ -123,7 +123,8 @@ class ToyStages : public FolderTest {
          .cadence = placement.is_pipelined() ? Cadence::kPerStep : Cadence::kPerMicroBatch},
         Mesh::make(rank.context, layout, rank.world, rank.make_group));
     for (const Slice& slice : model.slices())
-      slice.master.copy_(cut_region(toy_weights().at(slice.piece.name), slice.piece.region));
+      slice.master.tensor().copy_(
+          cut_region(toy_weights().at(slice.piece.name), slice.piece.region));
     Executor executor(stage, model,
                       {layout, placement, {}, gateways, 7 * kBytesPerForward / 2, [&] {
                          return stage.forwards * kBytesPerForward;

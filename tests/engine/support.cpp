@@ -21,6 +21,11 @@ double peak_of(const at::Tensor& values) {
   return values.numel() == 0 ? 0 : values.abs().max().item<double>();
 }
 
+double relative_error(const at::Tensor& actual, const at::Tensor& expected) {
+  const at::Tensor precise = expected.to(at::kDouble);
+  return ((actual.to(at::kDouble) - precise).norm() / precise.norm()).item<double>();
+}
+
 AssertionResult within(const at::Tensor& actual, const at::Tensor& expected, double bound) {
   if (!actual.defined()) return testing::AssertionFailure() << "there is no tensor";
   if (actual.sizes() != expected.sizes()) {
@@ -60,7 +65,7 @@ at::Tensor cut_region(const at::Tensor& whole, const Region& region) {
 
 std::vector<StatePart> snapshot(std::vector<StatePart> parts) {
   for (StatePart& part : parts)
-    part.values = part.values.to(c10::kCPU, at::kFloat, false, /*copy=*/true);
+    part.values = part.values.decoded().to(c10::kCPU, at::kFloat, false, /*copy=*/true);
   return parts;
 }
 
@@ -74,11 +79,12 @@ Named assemble(const std::vector<std::vector<StatePart>>& ranks, StateRole role)
       if (!whole.defined()) whole = at::full(shape, NAN, at::kFloat);
       const at::Tensor places =
           cut_region(at::arange(whole.numel()).view(shape), part.piece.region);
+      const at::Tensor& values = part.values.tensor();
       const at::Tensor earlier = whole.take(places);
-      if (!(earlier.isnan() | earlier.eq(part.values)).all().item<bool>()) {
+      if (!(earlier.isnan() | earlier.eq(values)).all().item<bool>()) {
         throw Error("the ranks hold different copies of {}", part.piece.name);
       }
-      whole.put_(places, part.values);
+      whole.put_(places, values);
     }
   }
   return wholes;

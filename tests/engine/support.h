@@ -40,6 +40,9 @@ at::Tensor noise(const Shape& shape, uint64_t seed);
 // The largest magnitude; 0 of an empty tensor.
 double peak_of(const at::Tensor& values);
 
+// The norm of the difference, over that of `expected`.
+double relative_error(const at::Tensor& actual, const at::Tensor& expected);
+
 // No value is further off than `bound`. A NaN fails.
 AssertionResult within(const at::Tensor& actual, const at::Tensor& expected, double bound);
 

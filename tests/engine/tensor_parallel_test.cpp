@@ -104,13 +104,14 @@ void expect_unit_gradients(const std::vector<Parameter*>& parameters, const Name
                            const std::function<at::Tensor()>& loss) {
   ShardedModel model({{"unit", parameters}}, {}, {});
   for (const Slice& slice : model.slices()) {
-    slice.master.copy_(cut_region(full_weights.at(slice.piece.name).detach(), slice.piece.region));
+    slice.master.tensor().copy_(
+        cut_region(full_weights.at(slice.piece.name).detach(), slice.piece.region));
   }
   model.backward(model.run(0, {}, [&](const Tensors&) { return Tensors{loss()}; })[0], true);
   for (const Slice& slice : model.slices()) {
     if (slice.piece.tp_replicas.count > 1) continue;
     const at::Tensor expected = full_weights.at(slice.piece.name).grad();
-    EXPECT_TRUE(within(slice.gradient, cut_region(expected, slice.piece.region),
+    EXPECT_TRUE(within(slice.gradient.tensor(), cut_region(expected, slice.piece.region),
                        kReorderedSum * peak_of(expected)))
         << slice.piece.name;
   }
@@ -205,13 +206,13 @@ TEST(RowParallelLinears, AddTheirBiasOnce) {
     ShardedModel model({{"unit", {linear.bias.get(), linear.weight.get()}}}, {},
                        {rank.context, rank.world, rank.world, alone, alone, alone});
     const Slice& bias = model.slices().back();
-    bias.master.fill_(1);
+    bias.master.tensor().fill_(1);
     const at::Tensor output = model.run(0, {at::ones({2, 1})}, [&](const Tensors& inputs) {
       return Tensors{row_parallel_linear(group, linear, inputs[0])};
     })[0];
     model.backward(output.sum(), true);
     EXPECT_TRUE(identical(output, at::ones({1, 3})));
-    EXPECT_TRUE(identical(bias.gradient, at::full({3}, 2.0F)));
+    EXPECT_TRUE(identical(bias.gradient.tensor(), at::full({3}, 2.0F)));
   });
 }
 

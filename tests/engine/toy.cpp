@@ -91,8 +91,8 @@ double train_toy_rank(const ToyJob& job, const Rank& rank, std::vector<StatePart
   Optimizer optimizer(model, job.optimizer);
   const Named first = first_toy_weights(job);
   for (const Slice& slice : model.slices()) {
-    slice.master.copy_(cut_region(first.at(slice.piece.name), slice.piece.region));
-    if (slice.copy.defined()) slice.copy.copy_(slice.master);
+    slice.master.tensor().copy_(cut_region(first.at(slice.piece.name), slice.piece.region));
+    if (slice.copy.defined()) slice.copy.copy_(slice.master.tensor());
   }
 
   const auto run = [&](int unit, const at::Tensor& input, const ToyLayer& layer) {
@@ -117,7 +117,7 @@ double train_toy_rank(const ToyJob& job, const Rank& rank, std::vector<StatePart
     gradients.clear();
     for (const Slice& slice : model.slices()) {
       if (!slice.has_gradient()) continue;
-      gradients.push_back({slice.piece, StateRole::kWeight, slice.gradient.clone()});
+      gradients.push_back({slice.piece, StateRole::kWeight, slice.gradient.decoded().clone()});
     }
     optimizer.step({kToyLearningRate, clip_factor(norm, job.clip), step});
     model.clear_gradients();

@@ -82,7 +82,7 @@ TEST(Manifest, EveryOtherLengthIsDamage) {
 }
 
 TEST(Manifest, ALaterVersionIsNotDamageWhateverItsFields) {
-  EXPECT_THROW(parse_manifest(sealed(R"("format": "farspan-checkpoint", "version": 2})"), "m.json"),
+  EXPECT_THROW(parse_manifest(sealed(R"("format": "farspan-checkpoint", "version": 3})"), "m.json"),
                NewerVersionError);
 }
 
@@ -98,6 +98,8 @@ TEST(Manifest, NamesEachFieldOutOfRange) {
       {R"("head_bytes": 64)", R"("head_bytes": 93)", R"("head_bytes" is 93)"},
       {R"("head_bytes": 2)", R"("head_bytes": 1)", "only a part"},
       {"moment2", "moment3", "not one of"},
+      {R"("role": "moment2")", R"("format": "nf4", "role": "moment2")", "not one of fp32"},
+      {R"("role": "moment2")", R"("format": "fp8", "role": "moment2")", "outside the data"},
       {"[0, 3]", "[0, 4]", "outside its shape"},
       {"[0, 3]", "[0]", "outside its shape"},
       {R"("end": 8)", R"("end": 13)", R"("end" is 13)"},

@@ -8,6 +8,7 @@
 #include <bit>
 #include <charconv>
 #include <set>
+#include <span>
 #include <utility>
 
 #include "base/hash.h"
@@ -18,6 +19,9 @@ namespace {
 
 constexpr std::string_view kFormat = "farspan-checkpoint";
 constexpr std::array<std::string_view, 4> kRoleNames = {"weight", "moment1", "moment2", "copy"};
+// By StorageFormat. No checkpoint holds frozen weights, and so none has their formats.
+constexpr std::array<std::string_view, 5> kStorageNames = {"fp32", "corrected-bf16", "fp8",
+                                                           "square-root8", "fourth-root8"};
 
 // Note [First line]: in every version, the first line holds a checksum of all the bytes after it.
 // Any release can therefore tell a damaged manifest from one of a version that it does not know.
@@ -50,16 +54,14 @@ std::string write_item(const StoredPiece& piece) {
   std::vector<std::string> checksums(piece.checksums.size());
   std::ranges::transform(piece.checksums, checksums.begin(), to_hex);
   const Region& region = piece.region;
-  return on_one_line({{"name", piece.name},
-                      {"role", role_name(piece.role)},
-                      {"shape", region.shape},
-                      {"corner", region.corner},
-                      {"extent", region.extent},
-                      {"begin", region.begin},
-                      {"end", region.end},
-                      {"file", piece.file},
-                      {"offset", piece.offset},
-                      {"checksums", checksums}});
+  OrderedJson record{{"name", piece.name},      {"role", role_name(piece.role)},
+                     {"shape", region.shape},   {"corner", region.corner},
+                     {"extent", region.extent}, {"begin", region.begin},
+                     {"end", region.end},       {"file", piece.file},
+                     {"offset", piece.offset},  {"checksums", checksums}};
+  if (piece.format != StorageFormat::kPlain)
+    record["format"] = kStorageNames.at(static_cast<size_t>(piece.format));
+  return on_one_line(record);
 }
 
 template <typename Items>
@@ -77,11 +79,11 @@ uint64_t parse_checksum(const JsonField& field) {
   return checksum;
 }
 
-StateRole parse_role(const JsonField& field) {
-  for (size_t role = 0; role < kRoleNames.size(); ++role) {
-    if (field.text() == kRoleNames[role]) return static_cast<StateRole>(role);
-  }
-  field.refuse(fmt::format("is not one of {}", fmt::join(kRoleNames, ", ")));
+template <typename Enum>
+Enum parse_name(const JsonField& field, std::span<const std::string_view> names) {
+  const auto found = std::ranges::find(names, field.text());
+  if (found == names.end()) field.refuse(fmt::format("is not one of {}", fmt::join(names, ", ")));
+  return static_cast<Enum>(found - names.begin());
 }
 
 Progress parse_progress(const JsonField& field) {
@@ -130,14 +132,16 @@ Region parse_region(const JsonField& field) {
 }
 
 StoredPiece parse_piece(const JsonField& field, const std::map<std::string, StoredFile>& files) {
-  StoredPiece piece{field["name"].text(), parse_role(field["role"]), parse_region(field),
-                    field["file"].text(), field["offset"].integer()};
+  StoredPiece piece{field["name"].text(), parse_name<StateRole>(field["role"], kRoleNames),
+                    parse_region(field), field["file"].text(), field["offset"].integer()};
+  if (!field["format"].is_missing())
+    piece.format = parse_name<StorageFormat>(field["format"], kStorageNames);
   const int64_t count = piece.region.count();
   const auto found = files.find(piece.file);
   if (found == files.end()) field.refuse("names the unlisted file " + json_quote(piece.file));
   const StoredFile& file = found->second;
   if (piece.offset < file.head_bytes ||
-      piece.offset + count * int64_t{sizeof(float)} > file.bytes) {
+      piece.offset + stored_bytes(piece.format, count) > file.bytes) {
     field.refuse("lies outside the data of " + json_quote(file.name));
   }
   for (const JsonField& item : field["checksums"].items()) {
@@ -195,6 +199,9 @@ std::vector<StoredFile> Manifest::all_files() const {
 
 std::string write_manifest(const Manifest& manifest) {
   const Progress& progress = manifest.progress;
+  const bool is_all_fp32 = std::ranges::all_of(manifest.pieces, [](const StoredPiece& piece) {
+    return piece.format == StorageFormat::kPlain;
+  });
   const std::string rest = fmt::format(
       R"( "format": "{}",
  "version": {},
@@ -205,9 +212,10 @@ std::string write_manifest(const Manifest& manifest) {
  "pieces": [{}]
 }}
 )",
-      kFormat, kCheckpointVersion, progress.step, progress.updates, progress.epoch, progress.row,
-      progress.decay_steps, write_pair(progress.pair), write_lines(manifest.settings),
-      write_lines(manifest.files), write_lines(manifest.assets), write_lines(manifest.pieces));
+      kFormat, is_all_fp32 ? 1 : kCheckpointVersion, progress.step, progress.updates,
+      progress.epoch, progress.row, progress.decay_steps, write_pair(progress.pair),
+      write_lines(manifest.settings), write_lines(manifest.files), write_lines(manifest.assets),
+      write_lines(manifest.pieces));
   return first_line(rest) + rest;
 }
 

@@ -8,13 +8,15 @@
 #include <vector>
 
 #include "base/error.h"
+#include "ops/storage/format.h"
 #include "parallel/piece.h"
 
 namespace farspan {
 
-constexpr int kCheckpointVersion = 1;
+// Version 2 adds StoredPiece::format. A checkpoint that is all fp32 is still written as version 1.
+constexpr int kCheckpointVersion = 2;
 
-// A piece has one checksum for each run of this many fp32 values, so a reader can check the part
+// A piece has one checksum for each run of this many values, so a reader can check the part
 // that it needs without reading the rest.
 constexpr int64_t kChecksumValues = int64_t{1} << 20;
 
@@ -35,8 +37,10 @@ struct StoredPiece {
   StateRole role = StateRole::kWeight;
   Region region;
   std::string file;    // one of Manifest::files
-  int64_t offset = 0;  // of its fp32 values, from the start of the file
+  int64_t offset = 0;  // of its values, from the start of the file
   std::vector<uint64_t> checksums;
+  // Each checksummed run is stored on its own, and blocks count from the piece's first value.
+  StorageFormat format = StorageFormat::kPlain;
 };
 
 // What ties one site's half of a checkpoint to the other's; see Note [Halves].

@@ -141,7 +141,7 @@ bool ShardedModuleState::is_sharded(size_t weight) const {
 void ShardedModuleState::move_into_bucket(size_t weight) {
   const at::Tensor& leaf = weights_[weight].leaf;
   const Piece& piece = slices_[weight].piece;
-  const at::Tensor& master = slices_[weight].master;
+  const at::Tensor& master = slices_[weight].master.tensor();
   master.copy_(leaf.flatten().slice(0, piece.region.begin, piece.region.end));
   // A shard is flat, but keeps its number of dimensions, by which users choose weight decay.
   Shape shape = piece.region.shape;
@@ -190,7 +190,8 @@ void ShardedModuleState::sync_with_optimizer() {
   for (size_t i = 0; i < weights_.size(); ++i) {
     const at::Tensor& shard = weights_[i].shard;
     const bool refrozen = shard.requires_grad() != parameters_[i].trainable();
-    if (!shard.is_alias_of(slices_[i].master) || (refrozen && c10::GradMode::is_enabled())) {
+    if (!shard.is_alias_of(slices_[i].master.tensor()) ||
+        (refrozen && c10::GradMode::is_enabled())) {
       throw InputError(
           "{} was converted, moved, replaced, frozen or unfrozen after shard(); do that before",
           weights_[i].name);
@@ -238,7 +239,7 @@ void ShardedModuleState::start_backward() {
     for (size_t i = 0; i < weights_.size(); ++i) {
       at::Tensor& gradient = weights_[i].shard.mutable_grad();
       if (gradient.defined() && slices_[i].gradient.defined() &&
-          gradient.is_alias_of(slices_[i].gradient)) {
+          gradient.is_alias_of(slices_[i].gradient.tensor())) {
         gradient = gradient.clone();
       }
     }
@@ -299,7 +300,8 @@ void ShardedModuleState::finish_backward() {
   for (size_t i = 0; i < weights_.size(); ++i) {
     if (!is_used[i]) continue;
     const at::Tensor& shard = weights_[i].shard;
-    const at::Tensor mean = slices_[i].gradient.div_(settings_.replicas->size()).view_as(shard);
+    const at::Tensor mean =
+        slices_[i].gradient.tensor().div_(settings_.replicas->size()).view_as(shard);
     shard.mutable_grad() = shard.grad().defined() ? shard.grad().add_(mean) : mean.variable_data();
   }
   settings_.replicas->broadcast(settings_.buffers());

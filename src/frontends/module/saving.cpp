@@ -171,7 +171,7 @@ at::Tensor whole_weight(ShardedModuleState& model, size_t weight) {
   const c10::NoGradGuard no_grad;
   const Slice& slice = model.slice(weight);
   const ShardedModuleState::Weight& entry = model.weights()[weight];
-  at::Tensor whole = slice.master;
+  at::Tensor whole = slice.master.tensor();
   if (model.is_sharded(weight)) whole = model.settings().replicas->all_gather(whole, Wire::kExact);
   whole = whole.view(slice.piece.region.shape);
   if (entry.split) {

@@ -2,7 +2,21 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 namespace farspan {
+namespace {
+
+// The weights of linears, and those of experts, which are stacks of matrices. A convolution's
+// kernel is too narrow to be taken for one.
+bool is_matmul_weight(const Piece& piece, const ModelFacts& model) {
+  constexpr int64_t kLeastExpertWidth = 16;
+  const Shape& shape = piece.region.shape;
+  if (shape.size() == 3) return std::min(shape[1], shape[2]) >= kLeastExpertWidth;
+  return shape.size() == 2 && std::ranges::count(model.linears, module_of(piece.name)) > 0;
+}
+
+}  // namespace
 
 HostedWeights::HostedWeights(const HostedDescription& model, const LoraConfig& lora)
     : units_{{"the outer weights"}, {"embedding"}},
@@ -13,6 +27,7 @@ HostedWeights::HostedWeights(const HostedDescription& model, const LoraConfig& l
   if (!model.facts.tied) units_.push_back({"head"});
 
   for (size_t unit = 0; unit < units_.size(); ++unit) {
+    const int64_t layer = static_cast<int64_t>(unit) - kFirstLayerUnit;
     for (const HostedParameter& described : model.units.at(unit)) {
       std::vector<Piece> pieces;
       pieces.reserve(described.pieces.size());
@@ -20,6 +35,8 @@ HostedWeights::HostedWeights(const HostedDescription& model, const LoraConfig& l
         pieces.push_back({name, Region::whole(shape), {}});
       Parameter& parameter = parameters_.emplace_back(pieces, lora.trains_fused(pieces));
       if (described.keeps_fp32) parameter.dtype = at::kFloat;
+      parameter.quantizable =
+          layer >= 0 && layer < model.facts.num_layers && is_matmul_weight(pieces[0], model.facts);
       units_[unit].parameters.push_back(&parameter);
     }
   }

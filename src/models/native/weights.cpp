@@ -59,6 +59,7 @@ class Splitter {
   Projection column(const std::vector<Module>& modules, bool bias) const {
     Projection result{{split_by_output(modules, ".weight", {config_.hidden_size}),
                        bias ? split_by_output(modules, ".bias", {}) : nullptr}};
+    result.weight->quantizable = true;
     int64_t first = 0;
     for (const Module& module : modules) {
       auto up = split_by_output({module}, kLoraB, {lora_.rank});
@@ -79,6 +80,7 @@ class Splitter {
   Projection row(const std::string& name, Axis input, bool bias) const {
     Projection result{{split_by_input(name + ".weight", config_.hidden_size, input),
                        bias ? replicated(name + ".bias", {config_.hidden_size}) : nullptr}};
+    result.weight->quantizable = true;
     if (lora_.adapts(name)) {
       result.adapters.push_back({{split_by_input(name + kLoraA, lora_.rank, input)},
                                  replicated(name + kLoraB, {config_.hidden_size, lora_.rank}),

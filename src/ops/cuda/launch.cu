@@ -1,7 +1,6 @@
 #include <cuda_runtime.h>
 
-#include "ops/codec/cuda/grid.cuh"
-#include "ops/cuda/launch.h"
+#include "ops/cuda/launch.cuh"
 #include "ops/cuda/rows.h"
 
 namespace farspan::cuda {
@@ -9,34 +8,22 @@ namespace {
 
 using kernel::Bf16;
 
-template <typename Body>
-__global__ void row_kernel(Body body, int64_t rows) {
-  Warp warp = this_warp();
-  if (index_of_warp() < rows) body(warp, index_of_warp());
-}
-
 std::string show_version(int version) {
   return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
 }
 
 }  // namespace
 
-template <typename Body>
-const char* launch_rows(const Body& body, int64_t rows, void* stream) {
-  row_kernel<<<grid_for(rows), kThreads, 0, static_cast<cudaStream_t>(stream)>>>(body, rows);
-  return last_error();
-}
-
-template const char* launch_rows(const warp::Rope<float>&, int64_t, void*);
-template const char* launch_rows(const warp::Rope<Bf16>&, int64_t, void*);
-template const char* launch_rows(const warp::Swiglu<float>&, int64_t, void*);
-template const char* launch_rows(const warp::Swiglu<Bf16>&, int64_t, void*);
-template const char* launch_rows(const warp::SwigluBackward<float>&, int64_t, void*);
-template const char* launch_rows(const warp::SwigluBackward<Bf16>&, int64_t, void*);
-template const char* launch_rows(const warp::SoftmaxSums<float>&, int64_t, void*);
-template const char* launch_rows(const warp::SoftmaxSums<Bf16>&, int64_t, void*);
-template const char* launch_rows(const warp::LogitGradients<float>&, int64_t, void*);
-template const char* launch_rows(const warp::LogitGradients<Bf16>&, int64_t, void*);
+template const char* launch_warps(const warp::Rope<float>&, int64_t, void*);
+template const char* launch_warps(const warp::Rope<Bf16>&, int64_t, void*);
+template const char* launch_warps(const warp::Swiglu<float>&, int64_t, void*);
+template const char* launch_warps(const warp::Swiglu<Bf16>&, int64_t, void*);
+template const char* launch_warps(const warp::SwigluBackward<float>&, int64_t, void*);
+template const char* launch_warps(const warp::SwigluBackward<Bf16>&, int64_t, void*);
+template const char* launch_warps(const warp::SoftmaxSums<float>&, int64_t, void*);
+template const char* launch_warps(const warp::SoftmaxSums<Bf16>&, int64_t, void*);
+template const char* launch_warps(const warp::LogitGradients<float>&, int64_t, void*);
+template const char* launch_warps(const warp::LogitGradients<Bf16>&, int64_t, void*);
 
 std::string find_obstacle(int device) {
   int current = 0;
@@ -45,7 +32,7 @@ std::string find_obstacle(int device) {
   if (error == cudaSuccess) error = cudaSetDevice(device);
   if (error == cudaSuccess) {
     // This loads the kernel, as its first launch would.
-    error = cudaFuncGetAttributes(&attributes, row_kernel<warp::Swiglu<float>>);
+    error = cudaFuncGetAttributes(&attributes, warp_kernel<warp::Swiglu<float>>);
     cudaSetDevice(current);
   }
   if (error == cudaSuccess) return "";

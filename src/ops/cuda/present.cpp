@@ -25,9 +25,8 @@ void on_current_stream(const at::Tensor& values, const Launch& launch) {
 
 struct CudaLauncher {
   template <typename Body>
-  static void run(const at::Tensor& rows, const Body& body) {
-    on_current_stream(rows,
-                      [&](void* stream) { return cuda::launch_rows(body, rows.size(0), stream); });
+  static void run(const at::Tensor& like, int64_t warps, const Body& body) {
+    on_current_stream(like, [&](void* stream) { return cuda::launch_warps(body, warps, stream); });
   }
 };
 

@@ -13,8 +13,8 @@ void DeferredUpdate::start(Update update) {
 }
 
 void DeferredUpdate::prepare(Bucket& bucket) {
-  if (!update_ || !bucket.trainable()) return;
-  bucket.await_reduce();
+  if (!update_ || !bucket.policy().trainable) return;
+  bucket.gradients().await();
   finish_if_ready();
   const c10::NoGradGuard no_grad;
   if (update_) bucket.preview(update_->preview);
@@ -23,14 +23,15 @@ void DeferredUpdate::prepare(Bucket& bucket) {
 void DeferredUpdate::finish() {
   if (!update_) return;
   const std::function<void()> apply = update_->apply;
-  for (Bucket* bucket : buckets_) bucket->await_reduce();
+  for (Bucket* bucket : buckets_) bucket->gradients().await();
   update_.reset();
   const c10::NoGradGuard no_grad;
   apply();
 }
 
 void DeferredUpdate::finish_if_ready() {
-  if (std::ranges::none_of(buckets_, &Bucket::is_reducing)) finish();
+  const auto is_reducing = [](Bucket* bucket) { return bucket->gradients().are_reducing(); };
+  if (std::ranges::none_of(buckets_, is_reducing)) finish();
 }
 
 }  // namespace farspan

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -11,6 +12,10 @@
 namespace farspan {
 
 class Bucket;
+
+// The two parts of a bucket. Only matrices travel on a lossy wire, or are stored in a lossy format.
+enum Segment : uint8_t { kMatrices, kVectors };
+inline constexpr std::array<Segment, 2> kSegments{kMatrices, kVectors};
 
 // A weight as the model's code sees it: one local tensor, which is the boxes of its pieces joined
 // along the first dimension. Its memory belongs to a bucket.
@@ -31,6 +36,7 @@ class Parameter {
   int64_t padded_numel() const { return padded_numel_; }
   bool trainable() const { return trainable_; }
   bool is_matrix() const { return shape_.size() >= 2; }
+  Segment segment() const { return is_matrix() ? kMatrices : kVectors; }
 
   // Valid only while its unit runs. Autograd takes the gradient from here to the bucket.
   const at::Tensor& value() const;
@@ -39,6 +45,8 @@ class Parameter {
   at::Tensor gradient() const;
 
   std::optional<at::ScalarType> dtype;  // of compute, if it has one of its own
+  // Whether it is quantized if it is frozen. The weight must then be read only by its own unit.
+  bool quantizable = false;
 
  private:
   friend class Bucket;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <numeric>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "base/error.h"
@@ -29,45 +30,57 @@ std::shared_ptr<CommWorker> make_worker(const Mesh& mesh, bool posts_ahead) {
   return std::make_shared<CommWorker>(mesh.context, has_lanes ? kLanes : 1);
 }
 
+// Buckets are reduced in this order, so the few weights with a dtype of their own hold up no
+// others.
+struct KindOrder {
+  static auto key(const BucketKind& kind) {
+    return std::tuple(kind.trainable, !kind.dtype, kind.dtype, kind.quantized);
+  }
+  bool operator()(const BucketKind& first, const BucketKind& second) const {
+    return key(first) > key(second);
+  }
+};
+
 }  // namespace
 
 ShardedModel::ShardedModel(std::vector<Unit> units, ZeroSpec spec, Mesh mesh)
     : spec_(std::move(spec)),
       mesh_(std::move(mesh)),
-      sharded_(ShardingPolicy::of(spec_.zero, mesh_.shard.size())),
+      policy_(StoragePolicy::of(spec_, mesh_.shard.size(), {})),
       // On the device, so that one autograd thread runs all nodes, in order.
       anchor_(at::zeros({0}, mesh_.context.device()).requires_grad_()),
       submit_([this](const std::string& operation, std::function<void()> task) {
         return submit(operation, std::move(task));
       }),
       worker_(make_worker(mesh_, spec_.posts_ahead)) {
-  std::set<std::pair<bool, std::optional<at::ScalarType>>, std::greater<>> kinds;
+  std::set<BucketKind, KindOrder> kinds;
   for (Unit& unit : units) {
     for (const Parameter* parameter : unit.parameters)
-      kinds.emplace(parameter->trainable(), parameter->dtype);
+      kinds.insert(BucketKind::of(*parameter, spec_.storage));
     const size_t count = unit.parameters.size();
     units_.push_back({std::move(unit), std::vector<size_t>(count)});
   }
-  for (const auto& [trainable, dtype] : kinds) make_buckets(trainable, dtype);
+  for (const BucketKind& kind : kinds) make_buckets(kind);
   std::ranges::copy_if(all_slices(), std::back_inserter(slices_), &Slice::is_here);
   prefetcher_ = make_prefetcher();
 }
 
-void ShardedModel::make_buckets(bool trainable, std::optional<at::ScalarType> dtype) {
+void ShardedModel::make_buckets(const BucketKind& kind) {
   std::vector<std::vector<int64_t>> bytes;
   std::vector<std::vector<size_t>> places;  // in the unit's list of parameters
   for (const UnitState& unit : units_) {
     bytes.emplace_back();
     places.emplace_back();
     for (size_t i = 0; i < unit.parameters.size(); ++i) {
-      if (unit.parameters[i]->trainable() != trainable || unit.parameters[i]->dtype != dtype)
-        continue;
+      if (BucketKind::of(*unit.parameters[i], spec_.storage) != kind) continue;
       bytes.back().push_back(unit.parameters[i]->padded_numel() * int64_t{sizeof(float)});
       places.back().push_back(i);
     }
   }
+  // Weights that exist only while their unit runs cannot share memory with another unit's.
+  const bool joins_units = policy_.keeps_whole_weights && !kind.quantized;
   for (const auto& members :
-       plan_buckets(bytes, spec_.bucket_bytes, !sharded_.weights, spec_.splits_units)) {
+       plan_buckets(bytes, spec_.bucket_bytes, joins_units, spec_.splits_units)) {
     BucketState state;
     std::vector<Parameter*> parameters;
     for (const auto& [unit, index] : members) {
@@ -98,7 +111,7 @@ std::vector<Slice> ShardedModel::all_slices() const {
 Prefetcher ShardedModel::make_prefetcher() const {
   std::vector<int64_t> bytes(units_.size());
   for (const BucketState& state : buckets_) {
-    bytes[state.units.front()] += state.bucket->weight_bytes();
+    bytes[state.units.front()] += state.bucket->weights().gathered_bytes();
   }
   return {bytes, spec_.prefetch_bytes};
 }
@@ -115,7 +128,7 @@ Work ShardedModel::submit(const std::string& operation, std::function<void()> ta
 }
 
 void ShardedModel::pace() {
-  if (sharded_.gradients) lead_.mark(mesh_.context.device());
+  if (!policy_.keeps_whole_gradient) lead_.mark(mesh_.context.device());
   mesh_.context.tick();
 }
 
@@ -129,25 +142,33 @@ void ShardedModel::acquire(int unit, bool backward) {
     if (phase_ == Phase::kForward)
       horizon_ = training ? Prefetcher::Horizon::kPass : Prefetcher::Horizon::kForward;
     prefetcher_.record({unit, backward}, training);
-    for (const size_t index : state.buckets) buckets_[index].bucket->start_gather(submit_);
+    for (const size_t index : state.buckets)
+      buckets_[index].bucket->weights().start_gather(submit_);
     prefetch_and_reshard();
   } else {
     gather_all();
   }
-  for (const size_t index : state.buckets) buckets_[index].bucket->await_weights();
+  for (const size_t index : state.buckets) {
+    BucketWeights& weights = buckets_[index].bucket->weights();
+    weights.await();
+    weights.decode();
+  }
 }
 
 // The order is fixed, so it is the same on every rank whichever units that rank runs.
 void ShardedModel::gather_all() {
-  for (size_t i = buckets_.size(); i-- > 0;) buckets_[i].bucket->start_gather(submit_);
+  for (size_t i = buckets_.size(); i-- > 0;) buckets_[i].bucket->weights().start_gather(submit_);
 }
 
 void ShardedModel::start_gradient_gathers() {
-  for (size_t i = buckets_.size(); i-- > 0;) buckets_[i].bucket->start_gradient_gather(submit_);
+  for (size_t i = buckets_.size(); i-- > 0;) buckets_[i].bucket->gradients().start_gather(submit_);
 }
 
 void ShardedModel::release(int unit) {
-  --units_[unit].readers;
+  if (--units_[unit].readers == 0) {
+    for (const size_t index : units_[unit].buckets)
+      buckets_[index].bucket->weights().free_decoded();
+  }
   if (gathers_by_unit()) prefetch_and_reshard();
 }
 
@@ -157,15 +178,16 @@ void ShardedModel::prefetch_and_reshard() {
   for (const BucketState& state : buckets_) {
     const int unit = state.units.front();
     if (units_[unit].readers == 0 && std::ranges::find(ahead, unit) == ahead.end()) {
-      state.bucket->release();
+      state.bucket->weights().release();
     }
   }
   for (const int unit : ahead) {
-    for (const size_t index : units_[unit].buckets) buckets_[index].bucket->start_gather(submit_);
+    for (const size_t index : units_[unit].buckets)
+      buckets_[index].bucket->weights().start_gather(submit_);
   }
   int64_t held = 0;
   for (const BucketState& state : buckets_) {
-    if (state.bucket->holds_weights()) held += state.bucket->weight_bytes();
+    if (state.bucket->weights().are_gathered()) held += state.bucket->weights().gathered_bytes();
   }
   peak_gathered_ = std::max(peak_gathered_, held);
 }
@@ -241,7 +263,7 @@ std::shared_ptr<UnitCall> ShardedModel::open(int unit, bool reads_in_backward) {
 Tensors ShardedModel::close(const std::shared_ptr<UnitCall>& call, Tensors outputs) {
   for (at::Tensor& output : outputs) {
     const auto holds = [&](size_t index) {
-      return buckets_[index].bucket->is_transient_view(output);
+      return buckets_[index].bucket->weights().is_transient_view(output);
     };
     if (output.defined() && std::ranges::any_of(units_[call->unit].buckets, holds))
       output = output.clone();
@@ -298,15 +320,15 @@ void ShardedModel::reduce_ready_buckets(bool everything) {
     return units_[unit].visited && !observer_->expects_gradients(unit);
   };
   for (BucketState& state : buckets_) {
-    if (state.reduced || !state.bucket->trainable()) continue;
+    if (state.reduced || !state.bucket->policy().trainable) continue;
     if (!everything && !std::ranges::all_of(state.units, finished)) {
       // Below ZeRO-3 the ranks may run different units, so buckets are reduced in one fixed order.
       if (!gathers_by_unit()) return;
       continue;
     }
     state.reduced = true;
-    state.bucket->start_reduce(submit_, phase_ != Phase::kBackward);
-    if (sharded_.gradients) limit_unreduced_gradients(state);
+    state.bucket->gradients().start_reduce(submit_, phase_ != Phase::kBackward);
+    if (!policy_.keeps_whole_gradient) limit_unreduced_gradients(state);
   }
 }
 
@@ -318,7 +340,7 @@ void ShardedModel::limit_unreduced_gradients(const BucketState& newest) {
     int64_t bytes = 0;
     size_t units = 0;
     for (size_t i = 0; i < reducing_.size(); ++i) {
-      bytes += reducing_[i]->bucket->gradient_bytes();
+      bytes += reducing_[i]->bucket->gradients().whole_bytes();
       // The next micro-batch gives a unit a second gradient, so only a run of its buckets is one.
       const bool goes_on = i > 0 && reducing_[i] > reducing_[i - 1] &&
                            reducing_[i]->units.front() == reducing_[i - 1]->units.back();
@@ -327,7 +349,7 @@ void ShardedModel::limit_unreduced_gradients(const BucketState& newest) {
     return units > kUnreducedUnits && bytes > spec_.prefetch_bytes;
   };
   while (is_too_much()) {
-    reducing_.front()->bucket->await_reduce();
+    reducing_.front()->bucket->gradients().await();
     reducing_.pop_front();
   }
 }
@@ -350,7 +372,7 @@ void ShardedModel::backward(const Tensors& outputs, const Tensors& gradients, bo
 }
 
 void ShardedModel::set_gradient_source(int source) {
-  for (const BucketState& state : buckets_) state.bucket->set_gradient_source(source);
+  for (const BucketState& state : buckets_) state.bucket->gradients().set_source(source);
 }
 
 void ShardedModel::begin_backward(bool last) {
@@ -369,7 +391,7 @@ void ShardedModel::end_backward() {
   for (UnitState& unit : units_) unit.visited = false;
   for (BucketState& state : buckets_) {
     state.reduced = false;
-    state.bucket->free_preview();
+    state.bucket->weights().free_preview();
   }
   if (!last) return;
 
@@ -381,40 +403,42 @@ void ShardedModel::end_backward() {
 void ShardedModel::wait_and_reshard() {
   if (spec_.order_check == OrderCheck::kEveryCollective) submit("end of the step", [] {}).wait();
   for (const BucketState& state : buckets_) {
-    state.bucket->await_reduce();
-    state.bucket->await_weights();
-    state.bucket->release();
+    state.bucket->gradients().await();
+    state.bucket->weights().await();
+    state.bucket->weights().release();
   }
   reducing_.clear();
 }
 
 void ShardedModel::on_masters_changed(Casts casts) {
-  for (const BucketState& state : buckets_) state.bucket->on_masters_changed(casts);
+  for (const BucketState& state : buckets_) state.bucket->weights().on_masters_changed(casts);
 }
 
 void ShardedModel::clear_gradients() {
-  for (const BucketState& state : buckets_) state.bucket->clear_gradients();
+  for (const BucketState& state : buckets_) state.bucket->gradients().clear();
   collective_log_ = {};
 }
 
 std::optional<std::string> ShardedModel::non_finite_gradient() const {
   for (const BucketState& state : buckets_) {
-    if (auto name = state.bucket->non_finite_gradient()) return name;
+    if (auto name = state.bucket->gradients().find_non_finite()) return name;
   }
   return std::nullopt;
 }
 
 int64_t ShardedModel::transient_bytes() const {
   int64_t bytes = 0;
-  for (const BucketState& state : buckets_) bytes += state.bucket->transient_bytes();
+  for (const BucketState& state : buckets_)
+    bytes +=
+        state.bucket->weights().transient_bytes() + state.bucket->gradients().transient_bytes();
   return bytes;
 }
 
-Bucket::PersistentBytes ShardedModel::persistent_bytes() const {
-  Bucket::PersistentBytes total;
+ShardedModel::PersistentBytes ShardedModel::persistent_bytes() const {
+  PersistentBytes total;
   for (const BucketState& state : buckets_) {
-    total.weights += state.bucket->persistent_bytes().weights;
-    total.gradients += state.bucket->persistent_bytes().gradients;
+    total.weights += state.bucket->weights().persistent_bytes();
+    total.gradients += state.bucket->gradients().persistent_bytes();
   }
   return total;
 }

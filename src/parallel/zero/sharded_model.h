@@ -111,7 +111,12 @@ class ShardedModel final : private BackwardObserver {
   // A parameter to which this rank's own backward gave a NaN or an infinity in this step.
   std::optional<std::string> non_finite_gradient() const;
 
-  Bucket::PersistentBytes persistent_bytes() const;
+  // Memory that is held from step to step.
+  struct PersistentBytes {
+    int64_t weights = 0;
+    int64_t gradients = 0;
+  };
+  PersistentBytes persistent_bytes() const;
   // The whole weights and gradients that are held at the moment, and will be freed.
   int64_t transient_bytes() const;
   // The most bytes of whole weights that were held at once.
@@ -142,12 +147,12 @@ class ShardedModel final : private BackwardObserver {
   void on_leave_backward(const UnitCall& /*call*/) override {}
   bool expects_gradients(int unit) const override { return units_[unit].open_calls > 0; }
 
-  void make_buckets(bool trainable, std::optional<at::ScalarType> dtype);
+  void make_buckets(const BucketKind& kind);
   Prefetcher make_prefetcher() const;
   Work submit(const std::string& operation, std::function<void()> task);
 
   bool gathers_by_unit() const {
-    return sharded_.weights && spec_.cadence == Cadence::kPerMicroBatch;
+    return !policy_.keeps_whole_weights && spec_.cadence == Cadence::kPerMicroBatch;
   }
   void pace();
   void acquire(int unit, bool backward);
@@ -161,7 +166,7 @@ class ShardedModel final : private BackwardObserver {
 
   ZeroSpec spec_;
   Mesh mesh_;
-  ShardingPolicy sharded_;
+  StoragePolicy policy_;  // of trainable weights
   std::vector<UnitState> units_;
   std::vector<BucketState> buckets_;  // in backward order
   std::vector<Slice> slices_;
@@ -177,7 +182,7 @@ class ShardedModel final : private BackwardObserver {
   LeadLimit lead_;
 
   BackwardObserver* observer_ = this;
-  Bucket::Submit submit_;
+  Submit submit_;
   std::shared_ptr<CommWorker> worker_;
 };
 

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
+#include "ops/stored_values.h"
 #include "parallel/piece.h"
 
 namespace farspan {
@@ -10,7 +9,7 @@ namespace farspan {
 struct StatePart {
   Piece piece;
   StateRole role;
-  at::Tensor values;  // flat
+  StoredValues values;
 };
 
 }  // namespace farspan

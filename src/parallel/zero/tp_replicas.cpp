@@ -9,7 +9,7 @@ void all_reduce_tp_replicated(const Mesh& mesh, const std::vector<Slice>& slices
   for (const Slice& slice : slices) {
     const RankSpan tp_replicas = slice.piece.tp_replicas;
     if (tp_replicas.count == 1 || !slice.gradient.defined()) continue;
-    for (const at::Tensor& values : {slice.gradient, slice.uses}) {
+    for (const at::Tensor& values : {slice.gradient.tensor(), slice.uses}) {
       Outgoing& out = outgoing.emplace_back(Outgoing{values, {}, {}});
       for (int rank = tp_replicas.first; rank < tp_replicas.first + tp_replicas.count; ++rank) {
         out.to.push_back(rank);

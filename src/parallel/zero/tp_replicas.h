@@ -2,7 +2,8 @@
 
 #include <vector>
 
-#include "parallel/zero/bucket.h"
+#include "parallel/mesh/mesh.h"
+#include "parallel/zero/slice.h"
 
 namespace farspan {
 

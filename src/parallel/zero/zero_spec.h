@@ -3,29 +3,15 @@
 #include <cstdint>
 
 #include "comm/wires.h"
+#include "ops/storage/format.h"
 #include "parallel/sizes.h"
 
 namespace farspan {
 
-// What each rank keeps only a shard of. This is all that a ZeRO level means.
-struct ShardingPolicy {
-  bool optimizer = false;  // the fp32 master weights and the optimizer state; from ZeRO-1
-  bool gradients = false;  // whole gradients are freed once they are reduced; from ZeRO-2
-  bool weights = false;    // whole weights exist only while their unit runs; ZeRO-3, or FSDP
-
-  static ShardingPolicy of(int zero, int shards) {
-    return shards == 1 ? ShardingPolicy{} : ShardingPolicy{zero >= 1, zero >= 2, zero >= 3};
-  }
-
-  // See Note [Weight changes].
-  bool sends_changes(Wire weight_wire) const {
-    return optimizer && !weights && weight_wire == Wire::kInt4;
-  }
-
-  // Whether fp32 master weights need memory of their own, or can be a view of the compute weights.
-  bool separates_masters(at::ScalarType compute_dtype, Wire weight_wire) const {
-    return weights || compute_dtype != at::kFloat || (optimizer && weight_wire != Wire::kExact);
-  }
+// What is stored in fewer bits. Both are lossy.
+struct StorageSpec {
+  bool compact_state = false;  // the masters, gradients and optimizer state of matrices
+  StorageFormat quantization = StorageFormat::kPlain;  // of frozen weights that are quantizable
 };
 
 // When replicas compare their CollectiveLogs, to find out that they ran different units.
@@ -44,7 +30,8 @@ struct ZeroSpec {
   int zero = 0;
   CodecSpec gradients;
   CodecSpec weights;
-  at::ScalarType dtype = at::kFloat;  // of compute; master weights and gradient sums are fp32
+  at::ScalarType dtype = at::kFloat;  // of compute; gradients are always summed in fp32
+  StorageSpec storage;
   int64_t bucket_bytes = work_sizes(false).bucket_bytes;
   bool splits_units = true;  // see WorkSizes
   int64_t prefetch_bytes = 16'000'000;
