@@ -191,6 +191,13 @@ def rows_of(checker, codecs):
         "speed": ("tokens/s in bf16, equal samples", speed(ragged=False)),
         "speed-ragged": ("tokens/s in bf16, ragged samples", speed(ragged=True)),
     }
+    if has_kernels or not on_gpu:
+        adamw, qlora = {"optimizer": "adamw", "lr": 1e-3}, {"lora_rank": 2, "quantize": "nf4"}
+        rows["state"] = (
+            "8-bit state, ZeRO-2, bf16",
+            rounded("llama", adamw, state="8bit", nproc=2, zero=2, dtype="bf16"),
+        )
+        rows["qlora"] = ("nf4, ZeRO-3", exact("llama", qlora, nproc=2, zero=3))
     if on_gpu and has_kernels:
         rows["codecs"] = ("against a plain copy", partial(run, [codecs]))
     return rows

@@ -143,6 +143,30 @@ def assert_matches_reference(out, model, rows, options, finish=lambda model: mod
     torch.testing.assert_close(trained, finish(model).state_dict(), rtol=0, atol=TOLERANCE)
 
 
+def decode(data, offset, count, form):
+    """The values of a piece of one checksummed run, as docs/checkpoints.md defines its format."""
+
+    def items(dtype, number, skipped=0):
+        return torch.frombuffer(data, dtype=dtype, count=number, offset=offset + skipped)
+
+    if form == "fp32":
+        return items(torch.float32, count)
+    if form == "corrected-bf16":
+        upper, lower = items(torch.int16, count).int(), items(torch.int8, count, 2 * count).int()
+        return ((upper << 16) + (lower << 8)).view(torch.float32)
+    blocks = items(torch.uint8, 132 * -(-count // 128)).view(-1, 132)
+    scales, codes = blocks[:, :4].contiguous().view(torch.float32), blocks[:, 4:]
+    if form == "fp8":
+        fractions = codes.view(torch.float8_e4m3fn).float() / 448
+    elif form == "square-root8":
+        roots = codes.view(torch.int8) / 127
+        fractions = roots * roots.abs()
+    else:
+        assert form == "fourth-root8"
+        fractions = (codes / 255) ** 4
+    return (fractions * scales).flatten()[:count]
+
+
 def read_state(folder):
     """Every weight and moment of a checkpoint, put together as its manifest says."""
     state = {}
@@ -154,8 +178,6 @@ def read_state(folder):
         box = whole[tuple(slice(start, start + length) for start, length in sides)]
         if count := piece["end"] - piece["begin"]:
             data = bytearray((folder / piece["file"]).read_bytes())
-            values = torch.frombuffer(
-                data, dtype=torch.float32, count=count, offset=piece["offset"]
-            )
+            values = decode(data, piece["offset"], count, piece.get("format", "fp32"))
             box.put_(torch.arange(piece["begin"], piece["end"]), values)
     return state

@@ -69,6 +69,7 @@ farspan.__main__.main()
     assert "out of memory" in only_error(output)
     assert re.search(r"^  optimizer state +[\d.]+ MB$", output, re.MULTILINE)
     assert "--zero 3" in output
+    assert "--state 8bit" in output
 
 
 def test_cuda_without_a_gpu_is_refused(job, call):

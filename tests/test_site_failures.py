@@ -94,9 +94,10 @@ def stop_in_an_outage(pair, **block):
             site.finish(STOPPED, seconds=20)  # --timeout is 300
 
 
-def test_a_signal_in_an_outage_is_acted_on_and_a_site_that_is_behind_catches_up(pair, call):
+@pytest.mark.parametrize("state", ["exact", "8bit"])
+def test_a_signal_in_an_outage_is_acted_on_and_a_site_that_is_behind_catches_up(state, pair, call):
     # The edge has just sent its statistics of a step, and they are still on their way.
-    pair.job |= {"micro_batch": 4}
+    pair.job |= {"micro_batch": 4, "state": state}
     for _ in range(5):
         stop_in_an_outage(pair, from_target=False)
         ahead, behind = saved_steps(pair.edge_out)[-1], saved_steps(pair.cloud_out)[-1]

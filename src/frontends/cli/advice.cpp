@@ -98,10 +98,23 @@ std::string explain_memory(const Job& job, const Options& options) {
         if (alone)
           layout = {.ranks = 4 * layout.ranks, .tp = layout.tp, .zero = zero, .pp = layout.pp};
       });
+  remedies.consider("state", "--state 8bit",
+                    [](Job& changed) { changed.model.storage.compact_state = true; });
+  const auto quantize = [](Job& changed) {
+    changed.model.storage.quantization = StorageFormat::kNf4;
+  };
+  remedies.consider("quantize", "--quantize nf4", quantize);
   if (job.model.lora.rank == 0) {
-    remedies.consider("lora-rank", "--lora-rank 16", [](Job& changed) {
+    const auto adapt = [](Job& changed) {
       changed.model.lora = {false, 16, 32, adaptable_modules(changed.model.architecture())};
-    });
+    };
+    remedies.consider("lora-rank", "--lora-rank 16", adapt);
+    if (options.quantize.empty()) {
+      remedies.consider("lora-rank", "--lora-rank 16 --quantize nf4", [&](Job& changed) {
+        adapt(changed);
+        quantize(changed);
+      });
+    }
   }
   if (job.parallel.is_pipelined()) remedies.add("in-flight-mb", "a smaller --in-flight-mb");
   remedies.add("seq-len", "a shorter --seq-len");
@@ -112,9 +125,10 @@ std::string explain_memory(const Job& job, const Options& options) {
       "  weights          {}\n  gradients        {}\n  optimizer state  {}\n"
       "  activations      {}\n  in transit       {}\n"
       "Try {}; farspan plan lists the layouts that fit",
-      show_bytes(need.peak_bytes()), show_bytes(need.weight_bytes), show_bytes(need.gradient_bytes),
-      show_bytes(need.optimizer_bytes), show_bytes(need.activation_bytes),
-      show_bytes(need.transient_bytes), show_list(remedies.list(), "or"));
+      show_bytes(need.peak_bytes()), show_bytes(need.weight_bytes),
+      show_bytes(need.gradient_bytes + need.accumulator_bytes), show_bytes(need.optimizer_bytes),
+      show_bytes(need.activation_bytes), show_bytes(need.transient_bytes),
+      show_list(remedies.list(), "or"));
 }
 
 }  // namespace farspan

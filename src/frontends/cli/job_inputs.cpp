@@ -167,6 +167,8 @@ JobInputs make_inputs(Options options, const Layout& layout, ModelSource model) 
   options.dtype = compute_dtype(options) == at::kBFloat16 ? "bf16" : "fp32";
   choose_wires(options, layout, warnings);
   if (options.command != Command::kCloud) {
+    if (options.state == "exact")
+      options.state.clear();  // a cloud of any release does that unasked
     if (options.steps == 0 && options.epochs == 0) options.epochs = 1;
     if (options.seq_len == 0)
       options.seq_len = std::min(kDefaultSeqLen, architecture.max_positions);

@@ -60,6 +60,7 @@ constexpr auto kTable = std::to_array<Option>({
   {"lora-dropout", &O::lora_dropout, "X", kLora, kMathematics, kTrain | kSentIfChanged, "The dropout on each adapter's input (default: 0, or that of an adapter given as --model)", 0, 1},
   {"adapter-only", &O::adapter_only, "", kLora, kJob, kTrain, "Write only the adapter, and no merged model"},
   {"freeze", &O::freeze, "NAME,...", kLora, kMathematics, kTrain | kSentIfChanged | kPlan, "Neither train nor adapt the weights with one of these parts in their names, such as embed_tokens,layers.0-5"},
+  {"quantize", &O::quantize, "int8|nf4", kLora, kMathematics, kTrain | kEval | kSentIfChanged | kPlan, "Hold the layers' frozen matrices in 8.5 or 4.5 bits per value, and decode each layer as it runs; nf4 with --lora-rank is QLoRA"},
 
   {"prompt", &O::prompt, "TEXT", kText, kRank, kGenerate, "The text to continue"},
   {"image", &O::image, "FILE", kText, kRank, kGenerate, "Images that go before the first prompt, for a vision-language model; it implies --chat"},
@@ -87,6 +88,7 @@ constexpr auto kTable = std::to_array<Option>({
   {"weight-decay", &O::weight_decay, "X", kOptimizer, kMathematics, kTrain | kSentToCloud, "Decoupled weight decay; it skips biases and norm weights"},
   {"clip", &O::clip, "X", kOptimizer, kMathematics, kTrain | kSentToCloud, "Clip the global gradient norm to this; 0 turns clipping off"},
   {"norm-type", &O::norm_type, "P", kOptimizer, kMathematics, kTrain | kSentToCloud, "The norm that --clip uses: 2, inf, or any P of at least 1", 1, INFINITY},
+  {"state", &O::state, "exact|8bit", kOptimizer, kJob, kTrain | kCloud | kSentIfChanged | kPlan, "How master weights, gradients and optimizer state are stored; with --dtype bf16, 8bit takes about 6 bytes per parameter in place of 18 (default: exact, or at a cloud, the edge's)"},
 
   {"nproc", &O::nproc, "N", kLayout, kRank, kTrain | kEval | kCloud, "Start this many ranks on this machine (default: 1)", 1, 1024},
   {"tp", &O::tp, "N", kLayout, kJob, kTrain | kEval | kCloud, "The tensor-parallel size, with sequence parallelism; replicas = ranks / tp / pp", 1, kMostRanks},
@@ -117,7 +119,7 @@ constexpr auto kTable = std::to_array<Option>({
   {"no-mirror-cloud", &O::no_mirror_cloud, "", kSites, kJob, kTrain, "Turn that off for a run with LoRA"},
 
   {"device", &O::device, "auto|cpu|cuda", kMachine, kRank, kTrain | kEval | kCloud | kGenerate | kPlan, "Where to compute; auto is cuda if there is a GPU"},
-  {"dtype", &O::dtype, "auto|fp32|bf16", kMachine, kJob, kTrain | kEval | kCloud | kGenerate | kPlan, "The compute dtype; auto is fp32 on a CPU and bf16 on a GPU. Master weights and gradient sums are always fp32"},
+  {"dtype", &O::dtype, "auto|fp32|bf16", kMachine, kJob, kTrain | kEval | kCloud | kGenerate | kPlan, "The compute dtype; auto is fp32 on a CPU and bf16 on a GPU. Gradients are always summed in fp32"},
   {"threads", &O::threads, "N", kMachine, kRank, kTrain | kEval | kCloud | kGenerate | kPlan, "Compute threads per rank (default: its share of the cores)", 1, 4096},
 
   {"save-every", &O::save_every, "N", kSafety, kJob, kTrain | kSentToCloud, "Steps between checkpoints; 0 turns that off"},

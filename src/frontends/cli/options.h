@@ -57,6 +57,7 @@ struct Options {
   double lora_dropout = -1;
   bool adapter_only = false;
   std::string freeze;
+  std::string quantize;
 
   std::string prompt;
   std::vector<std::string> image;
@@ -84,6 +85,7 @@ struct Options {
   double weight_decay = 0;
   double clip = 1;
   double norm_type = 2;
+  std::string state;
 
   int64_t nproc = 0;
   int64_t tp = 1;
@@ -146,7 +148,8 @@ using CommandSet = uint16_t;
 constexpr CommandSet bit_of(Command command) {
   return 1U << static_cast<unsigned>(command);
 }
-// In a CommandSet: an edge sends the option to its cloud, which does not take it as a flag.
+// In a CommandSet: an edge sends the option to its cloud. If the cloud takes it as a flag too, the
+// cloud's own value counts.
 constexpr CommandSet kSentToCloud = 1U << 15U;
 // Likewise, for an option that a cloud of the first release would refuse. It is left out at its
 // default, which therefore can never change.

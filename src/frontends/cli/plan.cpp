@@ -127,6 +127,17 @@ std::string flags_of(const Candidate& candidate) {
                              candidate.recompute ? " --recompute" : "");
 }
 
+std::string ways_to_fit(const ModelSpec& model) {
+  std::vector<std::string> ways{"more ranks"};
+  if (model.lora.rank == 0 && !model.storage.compact_state) ways.emplace_back("--state 8bit");
+  if (model.lora.rank == 0) ways.emplace_back("--lora-rank 16");
+  if (model.storage.quantization != StorageFormat::kNf4)
+    ways.emplace_back(model.lora.rank == 0 ? "--lora-rank 16 --quantize nf4" : "--quantize nf4");
+  if (model.dtype != at::kBFloat16) ways.emplace_back("--dtype bf16");
+  ways.emplace_back("a shorter --seq-len");
+  return show_list(ways, "or");
+}
+
 std::string command_for(const Options& options, const Machines& machines,
                         const std::string& flags) {
   std::string command = "farspan train";
@@ -171,10 +182,8 @@ void run_plan(const Options& given, const Mesh& mesh, Host& host, Console& conso
         machines.ranks, options.batch, show_bytes(machines.memory_bytes));
   }
   if (candidates.empty()) {
-    throw InputError(
-        "no layout of {} ranks is predicted to fit in {} each; try more ranks, --lora-rank 16, "
-        "--dtype bf16 or a shorter --seq-len",
-        machines.ranks, show_bytes(machines.memory_bytes));
+    throw InputError("no layout of {} ranks is predicted to fit in {} each; try {}", machines.ranks,
+                     show_bytes(machines.memory_bytes), ways_to_fit(job.model));
   }
   console.say(
       fmt::format("\nPredictions, not measurements, for steps of {} samples of {} "

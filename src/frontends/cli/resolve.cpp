@@ -22,11 +22,23 @@ int64_t from_megabytes(double megabytes) {
   return std::llround(megabytes * 1e6);
 }
 
+StorageSpec resolve_storage(const Options& options) {
+  const std::map<std::string, StorageFormat> formats{
+      {"", StorageFormat::kPlain}, {"int8", StorageFormat::kInt8}, {"nf4", StorageFormat::kNf4}};
+  return {options.state == "8bit", formats.at(options.quantize)};
+}
+
 ModelSpec resolve_model(const JobInputs& inputs) {
   const Options& options = inputs.options;
   LoraConfig lora = resolve_lora(options, *inputs.model.architecture);
-  lora.frozen = !inputs.order.trains;
-  return {options.model, model_to_train(inputs.model, lora), lora, compute_dtype(options)};
+  lora.frozen = !inputs.order.trains && lora.rank == 0;
+  ModelSpec model{options.model, model_to_train(inputs.model, lora), lora, compute_dtype(options),
+                  resolve_storage(options)};
+  if (options.quantize.empty() || model.quantized_parameters() > 0) return model;
+  throw InputError(
+      "--quantize {} is for the frozen matrices of the layers, and this run has none; add "
+      "--lora-rank or --freeze, or use --state 8bit to train all weights in less memory",
+      options.quantize);
 }
 
 BatchSpec resolve_batch(const JobInputs& inputs) {

@@ -40,6 +40,7 @@ void take_order(const Handshake::Order& order, JobInputs& inputs) {
   for (const auto& [name, value] : order.flags) {
     const Option* option = find_option(name);
     if (option == nullptr || !option->is_sent_to_cloud()) refuse_unknown_field(name);
+    if (option->is_for(Command::kCloud) && !option->show(inputs.options).empty()) continue;
     option->set(inputs.options, {value}, fmt::format("the edge's --{}", name));
   }
   const Options& options = inputs.options;

@@ -91,6 +91,33 @@ std::string describe_wires(const Job& job) {
                      bytes < exact ? fmt::format(" (exact: {})", show_bytes(exact)) : "");
 }
 
+std::string describe_storage(const Job& job, const std::string& quantize) {
+  const ModelSpec& model = job.model;
+  std::vector<std::string> parts;
+  if (!quantize.empty())
+    parts.push_back(fmt::format("{} frozen parameters in {}",
+                                show_count(model.quantized_parameters()), quantize));
+  if (model.storage.compact_state) {
+    parts.push_back(fmt::format(
+        "trained matrices in {}, with fp8 gradients{}",
+        model.dtype == at::kBFloat16 ? "bf16 and an 8-bit correction" : "fp32",
+        job.update.optimizer.kind == OptimizerSpec::Kind::kAdamW ? " and 8-bit moments" : ""));
+  }
+  return fmt::to_string(fmt::join(parts, "; "));
+}
+
+std::string describe_memory(const Job& job, const StateBytes& memory) {
+  std::string text =
+      fmt::format("{} per rank, plus activations: weights {}, gradients {}, optimizer state {}",
+                  show_bytes(memory.total()), show_bytes(memory.weights),
+                  show_bytes(memory.gradients), show_bytes(memory.optimizer));
+  if (!job.model.storage.compact_state) return text;
+  if (const double bytes = estimate_cost(job).accumulator_bytes; bytes > 0)
+    text += fmt::format("; during a step, fp32 accumulators for its micro-batches take {} more",
+                        show_bytes(bytes));
+  return text;
+}
+
 }  // namespace
 
 void show_summary(Console& console, const JobInputs& inputs, const Job& job, const Group& ranks,
@@ -113,10 +140,9 @@ void show_summary(Console& console, const JobInputs& inputs, const Job& job, con
   if (job.held_out) line("eval", counted(job.held_out->size(), "held-out sample"));
   line("layout", describe_layout(inputs, ranks));
   if (job.parallel.is_pipelined()) line("layers", describe_layers(job, inputs.order.wire));
-  line("memory",
-       fmt::format("{} per rank, plus activations: weights {}, gradients {}, optimizer state {}",
-                   show_bytes(memory.total()), show_bytes(memory.weights),
-                   show_bytes(memory.gradients), show_bytes(memory.optimizer)));
+  if (const std::string text = describe_storage(job, inputs.options.quantize); !text.empty())
+    line("storage", text);
+  line("memory", describe_memory(job, memory));
   if (ranks.size() > 1 || (job.data && job.parallel.is_pipelined()))
     line("wires", describe_wires(job));
 }

@@ -137,8 +137,10 @@ void choose_adapters(Options& options, const ModelSource& model,
   // An adapter that lies beside its base model's weights is by default a part of that model.
   const bool is_adapter =
       model.adapter_base && (model.adapter_base->name != model.given.name || options.lora_rank > 0);
-  if (is_adapter && (options.command == Command::kTrain || options.command == Command::kPlan))
-    inherit_adapter(options, model);
+  // Rounding a merged weight would lose most of what the adapter adds to it.
+  const bool stays_apart = options.command == Command::kTrain ||
+                           options.command == Command::kPlan || !options.quantize.empty();
+  if (is_adapter && stays_apart) inherit_adapter(options, model);
   if (options.lora_rank == 0) {
     if (options.lora_alpha == 0 && options.lora_targets.empty() && options.lora_dropout <= 0 &&
         !options.adapter_only)
