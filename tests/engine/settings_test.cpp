@@ -31,8 +31,10 @@ TEST_F(JobSettings, ThatTheHandshakeMayLackKeepTheirDefaults) {
   for (const Option& option : option_table()) {
     if ((option.commands & kSentIfChanged) == 0) continue;
     const std::string flag = fmt::format("--{}", option.name);
+    const bool is_recorded = option.scope == Scope::kMathematics;
+    const std::string unset = option.is_switch() ? "false" : "not given";
     EXPECT_EQ(settings_of(Options(), Scope::kJob).at(flag),
-              option.is_switch() ? "false" : settings_when_unrecorded().at(flag));
+              is_recorded ? settings_when_unrecorded().at(flag) : unset);
   }
 }
 

@@ -4,7 +4,7 @@
 #include "engine/training.h"
 
 // Training with --state 8bit and with --quantize.
-namespace farspan {
+namespace farspan::storage_test {
 namespace {
 
 using Storage = TrainingTest;
@@ -47,8 +47,6 @@ TEST_F(Storage, CompactStateTakesTheExactStepButForFp8InEveryLayout) {
                                    {4, "--zero 3 --shard-ranks 2 --recompute"},
                                    {4, "--tp 2 --zero 3"},
                                    {4, "--pp 2 --zero 2"},
-                                   {2, "--zero 1 --grad-wire int4 --weight-wire int4"},
-                                   {2, "--zero 3 --wire 8bit"},
                                    {1, "--edge-layers 1,1", 2}}) {
     for (const char* dtype : {"fp32", "bf16"}) {
       const std::string flags = fmt::format("--steps 1 --dtype {}", dtype);
@@ -59,6 +57,22 @@ TEST_F(Storage, CompactStateTakesTheExactStepButForFp8InEveryLayout) {
           << layout.flags << ", " << dtype;
       EXPECT_NEAR(compact.steps[0].grad_norm / exact.steps[0].grad_norm, 1, 0.01) << layout.flags;
       EXPECT_LT(compact.steps[0].state_bytes, exact.steps[0].state_bytes) << layout.flags;
+    }
+  }
+}
+
+// The last bit of a weight can change every rounding on a wire, so both runs are compared with one
+// that has exact wires.
+TEST_F(Storage, CompactStateAddsNoMoreThanFp8ToTheErrorOfAWire) {
+  for (const char* wires :
+       {"--zero 1 --grad-wire int4 --weight-wire int4", "--zero 3 --wire 8bit"}) {
+    for (const char* dtype : {"fp32", "bf16"}) {
+      const std::string flags = fmt::format("--steps 2 --dtype {}", dtype);
+      const Trained exact = train({.flags = flags});
+      const double of_wires = worst_change(train(recipe_of({2, wires}, flags)), exact);
+      const double of_both =
+          worst_change(train(recipe_of({2, wires}, flags + " --state 8bit")), exact);
+      EXPECT_LT(of_both, of_wires + wire_rounding(Wire::kFp8)) << wires << ", " << dtype;
     }
   }
 }
@@ -206,4 +220,4 @@ TEST(StoragePolicies, MicroBatchesAreSummedInFp32) {
 }
 
 }  // namespace
-}  // namespace farspan
+}  // namespace farspan::storage_test
