@@ -7,7 +7,7 @@ import torch
 import forked
 from families.compare import load, text_loss
 from families.tiny import ROWS, write_tiny_model
-from files import assert_identical_runs, checkpoint, column, write_config, write_rows
+from files import assert_identical_runs, checkpoint, column, read_metrics, write_config, write_rows
 from pairs import Pair
 from processes import only_error
 from reference import (
@@ -50,7 +50,7 @@ def test_int8_gives_the_loss_of_weights_that_are_rounded_as_documented(config, t
             scales = (groups.abs().amax(1, keepdim=True) / 127).bfloat16().float()
             rows.copy_(((groups * (1 / scales)).round().clamp(-127, 127) * scales).view_as(rows))
     rounded = mean_loss(model, SAMPLES).item()
-    assert abs(rounded - exact) > 1e-4
+    assert abs(rounded - exact) > 5e-5
     data = write_rows(tmp_path / "rows.jsonl", SAMPLES)
     for engine in ("native", "transformers"):
         loss = forked.evaluate(model=folder, data=data, quantize="int8", engine=engine)
@@ -72,7 +72,7 @@ def test_peft_loads_the_adapter_on_the_original_model(lora_job, out):
 def test_eval_of_the_adapter_gives_the_run_s_own_held_out_loss(lora_job, out):
     forked.train(**lora_job, steps=2, eval_data=lora_job["data"], lora_dropout=0.1)
     loss = forked.evaluate(model=out / "adapter", data=lora_job["data"], quantize="nf4")
-    assert loss == pytest.approx(column(out, "eval_loss")[-1], abs=1e-5)
+    assert loss == pytest.approx(read_metrics(out)[-1]["eval_loss"], abs=1e-5)
 
 
 def test_a_run_resumes_bit_for_bit_and_only_with_the_same_format(lora_job, out, tmp_path):

@@ -7,13 +7,14 @@
 namespace farspan {
 namespace {
 
-// The weights of linears, and those of experts, which are stacks of matrices. A convolution's
-// kernel is too narrow to be taken for one.
-bool is_matmul_weight(const Piece& piece, const ModelFacts& model) {
+// The weights of linears, and those of experts, which the files hold one by one or as a stack. A
+// convolution's kernel is too narrow to be taken for such a stack.
+bool is_matmul_weight(const std::vector<Piece>& pieces, const ModelFacts& model) {
   constexpr int64_t kLeastExpertWidth = 16;
-  const Shape& shape = piece.region.shape;
+  const Shape& shape = pieces[0].region.shape;
   if (shape.size() == 3) return std::min(shape[1], shape[2]) >= kLeastExpertWidth;
-  return shape.size() == 2 && std::ranges::count(model.linears, module_of(piece.name)) > 0;
+  return shape.size() == 2 &&
+         (pieces.size() > 1 || std::ranges::count(model.linears, module_of(pieces[0].name)) > 0);
 }
 
 }  // namespace
@@ -36,7 +37,7 @@ HostedWeights::HostedWeights(const HostedDescription& model, const LoraConfig& l
       Parameter& parameter = parameters_.emplace_back(pieces, lora.trains_fused(pieces));
       if (described.keeps_fp32) parameter.dtype = at::kFloat;
       parameter.quantizable =
-          layer >= 0 && layer < model.facts.num_layers && is_matmul_weight(pieces[0], model.facts);
+          layer >= 0 && layer < model.facts.num_layers && is_matmul_weight(pieces, model.facts);
       units_[unit].parameters.push_back(&parameter);
     }
   }
