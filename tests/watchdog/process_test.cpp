@@ -126,7 +126,7 @@ TEST(Processes, ACutLinkIsADeathButAStoppedRankIsNot) {
 
   paused.signal(1, SIGCONT);
   paused.release();
-  for (const int rank : {0, 1}) EXPECT_EQ(paused.outcome(rank).status, 0);
+  for (const int rank : {0, 1}) EXPECT_THAT(paused.outcome(rank), FieldsAre("", 0, false));
 }
 
 }  // namespace
