@@ -211,7 +211,7 @@ ImageLoader adapt_image_loader(const py::object& loader) {
 
 void bind_hosted_support(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
-  module.def("linear", &linear_fp32, without_gil);
+  module.def("linear", &native_linear, without_gil);
   module.def(
       "attend",
       [](const at::Tensor& queries, const at::Tensor& keys, const at::Tensor& values,

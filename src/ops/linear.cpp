@@ -5,8 +5,8 @@
 
 namespace farspan {
 
-at::Tensor linear_fp32(const at::Tensor& input, const at::Tensor& weight,
-                       const std::optional<at::Tensor>& bias) {
+at::Tensor native_linear(const at::Tensor& input, const at::Tensor& weight,
+                         const std::optional<at::Tensor>& bias) {
   const bool for_input = input.requires_grad();
   const bool for_weight = weight.requires_grad();
   const auto backward = [for_input, for_weight](const Tensors& saved, const Tensors& gradients) {

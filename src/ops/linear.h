@@ -6,8 +6,8 @@
 
 namespace farspan {
 
-// PyTorch's linear() of fp32 tensors, with the matmul of ops/matmul.h in both directions.
-at::Tensor linear_fp32(const at::Tensor& input, const at::Tensor& weight,
-                       const std::optional<at::Tensor>& bias);
+// PyTorch's linear(), with the matmul of ops/matmul.h in both directions.
+at::Tensor native_linear(const at::Tensor& input, const at::Tensor& weight,
+                         const std::optional<at::Tensor>& bias);
 
 }  // namespace farspan

@@ -54,7 +54,8 @@ bool use_onednn(const at::Tensor& left, const at::Tensor& right) {
          std::min({left.size(0), left.size(1), right.size(1)}) >= kMinDimension;
 }
 
-// Without bf16 instructions, converting the operands costs less than what ATen does with them.
+}  // namespace
+
 bool is_faster_in_fp32([[maybe_unused]] const at::Tensor& left) {
 #ifdef __x86_64__
   return left.is_cpu() && left.scalar_type() == at::kBFloat16 && left.size(0) >= kMinDimension &&
@@ -63,8 +64,6 @@ bool is_faster_in_fp32([[maybe_unused]] const at::Tensor& left) {
   return false;
 #endif
 }
-
-}  // namespace
 
 void matmul_into(const at::Tensor& out, const at::Tensor& left, const at::Tensor& right, bool add) {
   at::Tensor result = out;

@@ -10,4 +10,7 @@ void matmul_into(const at::Tensor& out, const at::Tensor& left, const at::Tensor
                  bool add = false);
 at::Tensor matmul_new(const at::Tensor& left, const at::Tensor& right);
 
+// Without bf16 instructions, converting the operands costs less than what ATen does with them.
+bool is_faster_in_fp32(const at::Tensor& left);
+
 }  // namespace farspan

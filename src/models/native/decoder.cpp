@@ -5,11 +5,26 @@
 #include "base/hash.h"
 #include "models/native/dropout.h"
 #include "models/native/pointwise.h"
+#include "ops/linear.h"
+#include "ops/matmul.h"
 #include "parallel/tensor/operators.h"
 #include "parallel/tensor/vocabulary.h"
 
 namespace farspan {
 namespace {
+
+at::Tensor adapter_linear(const at::Tensor& input, const at::Tensor& weight) {
+  return is_faster_in_fp32(input) ? native_linear(input, weight, {}) : at::mm(input, weight.t());
+}
+
+void add_adapter_linear(const at::Tensor& output, const at::Tensor& input, const at::Tensor& weight,
+                        double scale) {
+  if (is_faster_in_fp32(input)) {
+    output.add_(native_linear(input, weight, {}), scale);
+  } else {
+    output.addmm_(input, weight.t(), 1, scale);
+  }
+}
 
 // With a layer number, each of these identifies a dropout on the residual stream.
 enum Residual : uint8_t { kAfterEmbedding = 1, kAfterAttention, kAfterMlp };
@@ -135,11 +150,11 @@ at::Tensor Decoder::lora_down(const std::vector<Adapter>& adapters, const at::Te
   Tensors parts;
   if (lora_.dropout == 0 || packing.keys.empty()) {
     for (const Adapter& adapter : adapters) parts.push_back(adapter.down.weight->value());
-    return at::mm(hidden, at::cat(parts).t());
+    return adapter_linear(hidden, at::cat(parts));
   }
   for (const Adapter& adapter : adapters) {
-    parts.push_back(at::mm(drop(hidden, lora_.dropout, packing, adapter.place),
-                           adapter.down.weight->value().t()));
+    parts.push_back(adapter_linear(drop(hidden, lora_.dropout, packing, adapter.place),
+                                   adapter.down.weight->value()));
   }
   return at::cat(parts, 1);
 }
@@ -155,8 +170,8 @@ at::Tensor Decoder::column_parallel(const Projection& projection, const at::Tens
           .split(lora_.rank, 1);
   for (size_t i = 0; i < middles.size(); ++i) {
     const Adapter& adapter = projection.adapters[i];
-    output.narrow(1, adapter.first_output, adapter.up->shape()[0])
-        .addmm_(middles[i], adapter.up->value().t(), 1, lora_.scale());
+    add_adapter_linear(output.narrow(1, adapter.first_output, adapter.up->shape()[0]), middles[i],
+                       adapter.up->value(), lora_.scale());
   }
   return output;
 }
@@ -171,8 +186,9 @@ at::Tensor Decoder::row_parallel(const Projection& projection, const at::Tensor&
       input = dropout(features, lora_.dropout, packing.streams({0, packing.tokens}, adapter.place),
                       adapter.down.weight->pieces()[0].region.corner[1]);
     }
-    output = at::addmm(output, row_parallel_linear(group_, adapter.down, input),
-                       adapter.up->value().t(), 1, lora_.scale());
+    output = output.clone();  // it may be a view, which must not change in place
+    add_adapter_linear(output, row_parallel_linear(group_, adapter.down, input),
+                       adapter.up->value(), lora_.scale());
   }
   return output;
 }
