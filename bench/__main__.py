@@ -11,12 +11,14 @@ from pathlib import Path
 from bench import suites
 from bench.hosts import can_make_hosts
 from bench.links import links
+from bench.lossy_storage import qlora, state
 from bench.mirror import mirror
 from bench.quality import quality
 from bench.ranks import RunError
 from bench.report import Report
 from bench.saving import saving
 from bench.sites import sites
+from bench.storage import footprint, storage
 from bench.tuning import tuning
 from bench.updates import updates
 from bench.vision import vision
@@ -27,6 +29,8 @@ DEFAULT_SUITES = {
     "bf16": suites.bf16,
     "hosts": suites.hosts,
     "memory": suites.memory,
+    "storage": storage,
+    "footprint": footprint,
     "saving": saving,
     "sites": sites,
     "mirror": mirror,
@@ -37,17 +41,19 @@ DEFAULT_SUITES = {
 DATA_SUITES = {
     "updates": (updates, "shakespeare.txt"),
     "quality": (quality, "shakespeare.txt"),
+    "state": (state, "shakespeare.txt"),
+    "qlora": (qlora, "shakespeare.txt"),
     "tuning": (tuning, "gsm8k.jsonl"),
 }
 ALL_SUITES = [*DEFAULT_SUITES, *DATA_SUITES]
-LOCAL_SUITES = {"memory", "saving", "sites", "mirror", "vision", *DATA_SUITES}
+LOCAL_SUITES = {"memory", "footprint", "saving", "sites", "mirror", "vision", *DATA_SUITES}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     names = ", ".join(ALL_SUITES)
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"{names}; the last three only if named"
+        "suites", nargs="*", metavar="SUITE", help=f"{names}; the last five only if named"
     )
     parser.add_argument("--repeats", type=int, default=3, help="runs per timing (3)")
     parser.add_argument("--out", type=Path, default="out/bench", help="JSON folder (%(default)s)")

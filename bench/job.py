@@ -21,12 +21,17 @@ class Llama:
     vocab_size: int
     tie_word_embeddings: bool
 
-    def parameters(self) -> int:
+    def layer_matrices(self) -> int:
+        """The values of the matrices of all layers."""
         hidden = self.hidden_size
         kv_size = hidden // self.num_attention_heads * self.num_key_value_heads
-        layer = hidden * (2 * hidden + 2 * kv_size + 3 * self.intermediate_size + 2)
+        layer = hidden * (2 * hidden + 2 * kv_size + 3 * self.intermediate_size)
+        return self.num_hidden_layers * layer
+
+    def parameters(self) -> int:
         embeddings = 1 if self.tie_word_embeddings else 2
-        return self.num_hidden_layers * layer + embeddings * self.vocab_size * hidden + hidden
+        norms = 2 * self.num_hidden_layers + 1
+        return self.layer_matrices() + (embeddings * self.vocab_size + norms) * self.hidden_size
 
     def config(self) -> dict[str, object]:
         return asdict(self) | {

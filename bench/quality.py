@@ -31,6 +31,15 @@ LOSSY = (
 )
 
 
+def split_text(text: Path, folder: Path) -> tuple[Path, Path]:
+    """Writes the text to train on, and its end, which is held out."""
+    training, held_out = folder / "training.txt", folder / "held-out.txt"
+    content = text.read_text(encoding="utf-8")
+    training.write_text(content[:-HELD_OUT_CHARACTERS], encoding="utf-8")
+    held_out.write_text(content[-HELD_OUT_CHARACTERS:], encoding="utf-8")
+    return training, held_out
+
+
 def fine_tune(flags: str, training: Path, held_out: Path) -> tuple[float, float]:
     """The loss of the first step, and that of the export on the held-out text."""
     announce(flags)
@@ -43,10 +52,7 @@ def fine_tune(flags: str, training: Path, held_out: Path) -> tuple[float, float]
 
 def quality(report: Report, text: Path) -> None:
     with scratch() as folder:
-        training, held_out = folder / "training.txt", folder / "held-out.txt"
-        content = text.read_text(encoding="utf-8")
-        training.write_text(content[:-HELD_OUT_CHARACTERS], encoding="utf-8")
-        held_out.write_text(content[-HELD_OUT_CHARACTERS:], encoding="utf-8")
+        training, held_out = split_text(text, folder)
         before = confirm(held_out, MODEL, SEQ_LEN)
         losses: dict[str, tuple[float, float]] = {}
         rows = []
