@@ -17,10 +17,7 @@ void for_each_row(int64_t rows, const Body& body) {
   });
 }
 
-// Calls body(first, end) for ranges of the blocks that hold `count` values.
-template <typename Body>
-void for_each_block_range(int64_t count, const Body& body) {
-  at::parallel_for(0, blocks_for(count), 128, body);
-}
+// Calls body(first, end) on ATen's threads, for ranges of the blocks that hold `count` values.
+void for_each_block_range(int64_t count, c10::function_ref<void(int64_t, int64_t)> body);
 
 }  // namespace farspan
