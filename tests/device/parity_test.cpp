@@ -86,5 +86,17 @@ TEST_F(GpuParity, MicroBatchesGrowAsFarAsMemoryAllows) {
   EXPECT_EQ(widest_micro_batch(job, 1e6), 2048);
 }
 
+TEST_F(GpuParity, MicroBatchesLeaveRoomForTheAccumulatorsOfCompactState) {
+  const Job single = job_of({.flags = "--dtype bf16 --state 8bit", .config = kLargeLayers});
+  Job several = single;
+  several.batch.size = 1 << 20;
+  int narrower = 0;
+  for (int megabytes = 100; megabytes < 400; ++megabytes) {
+    const double bytes = megabytes * 1e6;
+    narrower += widest_micro_batch(several, bytes) < widest_micro_batch(single, bytes) ? 1 : 0;
+  }
+  EXPECT_GT(narrower, 0);
+}
+
 }  // namespace
 }  // namespace farspan::test_gpu

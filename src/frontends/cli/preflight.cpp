@@ -73,9 +73,12 @@ void check_job_fits(const Job& job, const Options& options, const RankPlace& pla
 
 int64_t widest_micro_batch(Job job, double gpu_bytes) {
   const int64_t least = job.batch.budget.value_or(TokenBudget()).tokens;
+  const int64_t batch = job.batch.size;
   for (int64_t tokens = most_micro_batch_tokens(/*on_gpus=*/true); tokens > least; tokens /= 2) {
     job.batch.micro_batch = (tokens + job.batch.seq_len - 1) / job.batch.seq_len;
     job.batch.size = job.batch.micro_batch * job.parallel.layout.replicas();
+    // Compact state needs an accumulator as soon as a step has a second micro-batch.
+    if (job.model.storage.compact_state && batch > job.batch.size) job.batch.size *= 2;
     job.parallel.layout.shares.clear();
     if (estimate_cost(job, {.gpus = true}).peak_bytes() <= kSafeShare * gpu_bytes) return tokens;
   }
