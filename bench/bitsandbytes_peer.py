@@ -36,7 +36,7 @@ def load(args: argparse.Namespace) -> tuple[Any, Any]:
 
 def batches_of(path: Path, size: int) -> tuple[torch.Tensor, ...]:
     rows = [json.loads(line)["input_ids"] for line in path.read_text().splitlines()]
-    return torch.tensor(rows).split(size)
+    return torch.split(torch.tensor(rows), size)
 
 
 def loss_of(model: Any, ids: torch.Tensor) -> torch.Tensor:

@@ -30,7 +30,7 @@ def footprint(report: Report, _repeats: int) -> None:
             metrics, peaks = run_locally(farspan(f"--dtype bf16 {flags}"), job, ranks=1, steps=2)
             figures[flags] = (metrics[-1]["state_bytes"], peaks[0])
         report.table(
-            f"{name}: {model.parameters() / MB:.0f} M, in bf16, one sample of {job.positions} tokens",
+            f"{name}: {model.parameters() / MB:.0f} M, in bf16, on {job.positions} tokens",
             ["Flags", "Persistent MB", "Bytes per parameter", "Peak resident MB"],
             [
                 [

@@ -11,6 +11,7 @@
 //   writes_scale()          true for one of them
 // and the functions of ops/storage/scalar_lanes.h for those two types.
 
+// NOLINTBEGIN(readability-redundant-typename): CUDA code is C++17
 template <typename Lanes>
 struct Block {
   typename Lanes::Floats values[Lanes::kSteps];
@@ -22,6 +23,8 @@ template <typename Lanes>
 struct Noise {
   typename Lanes::Words words[Lanes::kSteps];
 };
+// NOLINTEND(readability-redundant-typename)
+
 constexpr int kMasterNoise = 24;  // each of these is the lowest of its bits
 constexpr int kFirstMomentNoise = 16;
 constexpr int kSecondMomentNoise = 5;
@@ -37,8 +40,8 @@ FARSPAN_BLOCK_FUNCTION uint8_t* start_of_block(void* data, int64_t block) {
   return static_cast<uint8_t*>(data) + block * block_bytes(Format);
 }
 
-FARSPAN_BLOCK_FUNCTION float& scale_of(uint8_t* block) {
-  return *reinterpret_cast<float*>(block);
+FARSPAN_BLOCK_FUNCTION float& scale_of(void* block) {
+  return *static_cast<float*>(block);
 }
 
 FARSPAN_BLOCK_FUNCTION int8_t* as_signed(uint8_t* codes) {
