@@ -71,7 +71,7 @@ TEST(StoredValues, DecodedValuesGoBackIntoTheSameBits) {
 }
 
 TEST(StoredValues, WhatIsNotFiniteStaysSo) {
-  const float nan_of_cuda = std::bit_cast<float>(0x7FFF'FFFF);
+  const auto nan_of_cuda = std::bit_cast<float>(0x7FFF'FFFF);
   for (const StorageFormat format : {kCorrectedBf16, kFp8, kSquareRoot8, kFourthRoot8}) {
     EXPECT_TRUE(stored_as(format, at::ones({200})).is_finite());
     for (const float value : {INFINITY, nan_of_cuda}) {
