@@ -1,6 +1,5 @@
 #include "models/initial_values.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
@@ -10,6 +9,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "models/interface/lora.h"
+#include "ops/threads.h"
 
 namespace farspan {
 namespace {
@@ -30,7 +30,7 @@ RegionReader random_reader(float (*draw)(uint64_t, int64_t), uint64_t key, doubl
   return [=](const Region& region, const at::Tensor& out) {
     auto* values = out.data_ptr<float>();
     for_each_shared_run(region, Region::whole(region.shape), [&](const SharedRun& run) {
-      at::parallel_for(0, run.count, 1 << 14, [&](int64_t begin, int64_t end) {
+      for_each_range(run.count, 1 << 14, [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i)
           values[run.in_first + i] = static_cast<float>(scale) * draw(key, run.in_second + i);
       });

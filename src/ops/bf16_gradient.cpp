@@ -1,6 +1,5 @@
 #include "ops/bf16_gradient.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ceil_div.h>
 #include <ATen/native/CPUBlas.h>
 
@@ -8,6 +7,7 @@
 #include <array>
 
 #include "ops/cpu/panels.h"
+#include "ops/threads.h"
 #include "ops/views.h"
 
 namespace farspan {
@@ -53,7 +53,7 @@ at::Tensor pack_input(const at::Tensor& input) {
   const auto from = matrix_of<kernel::Bf16>(input);
   const auto to = matrix_of<float>(panels);
   const kernel::PanelKernels::Pack pack = kernel::panel_kernels().pack_right;
-  at::parallel_for(0, pairs / kernel::kPanelStep, 8, [&](int64_t begin, int64_t end) {
+  for_each_range(pairs / kernel::kPanelStep, 8, [&](int64_t begin, int64_t end) {
     for (int64_t pair = begin * kernel::kPanelStep; pair < end * kernel::kPanelStep;
          pair += kernel::kPanelStep) {
       for (int64_t column = 0; column < columns; column += kPanelColumns) {
@@ -98,7 +98,7 @@ bool try_add_bf16_gradient(const at::Tensor& sum, const at::Tensor& gradient,
   const at::Tensor input_panels = pack_input(input);
   const int64_t row_blocks = at::ceil_div(sum.size(0), kBlockRows);
   const int64_t blocks = row_blocks * at::ceil_div(sum.size(1), kBlockColumns);
-  at::parallel_for(0, blocks, 1, [&](int64_t begin, int64_t end) {
+  for_each_range(blocks, 1, [&](int64_t begin, int64_t end) {
     for (int64_t block = begin; block < end; ++block) {
       add_block(sum, gradient, input_panels, block % row_blocks * kBlockRows,
                 block / row_blocks * kBlockColumns);

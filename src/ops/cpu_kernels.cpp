@@ -1,11 +1,10 @@
 #include "ops/cpu_kernels.h"
 
-#include <ATen/TensorIterator.h>
-#include <ATen/ops/empty.h>
-
 #include "ops/codec/codec.h"
 #include "ops/cpu/rows.h"
 #include "ops/storage/storage.h"
+#include "ops/threads.h"
+#include "ops/views.h"
 
 namespace farspan {
 namespace {
@@ -101,19 +100,6 @@ class CpuKernels final : public Kernels {
 const Kernels& cpu_kernels() {
   static const CpuKernels kKernels;
   return kKernels;
-}
-
-// at::parallel_for is inline, and has one thread in code that is built without OpenMP. A
-// TensorIterator's loop is in libtorch, so this one walks over a byte for each block.
-void for_each_block_range(int64_t count, c10::function_ref<void(int64_t, int64_t)> body) {
-  constexpr int64_t kGrainBlocks = 128;
-  const at::Tensor blocks = at::empty({blocks_for(count)}, at::kByte);
-  const auto* start = static_cast<const char*>(blocks.const_data_ptr());
-  at::TensorIteratorConfig().add_const_input(blocks).build().for_each(
-      [&](char** data, const int64_t* /*strides*/, int64_t size, int64_t /*rows*/) {
-        body(data[0] - start, data[0] - start + size);
-      },
-      kGrainBlocks);
 }
 
 }  // namespace farspan

@@ -8,8 +8,10 @@
 
 #include "base/error.h"
 #include "ops/codec/codec.h"
-#include "ops/cpu_kernels.h"
+#include "ops/kernels.h"
 #include "ops/storage/storage.h"
+#include "ops/threads.h"
+#include "ops/views.h"
 
 namespace farspan {
 namespace {

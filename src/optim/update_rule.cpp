@@ -1,6 +1,5 @@
 #include "optim/update_rule.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_mul.h>
@@ -13,6 +12,7 @@
 #include "ops/cpu/adamw.h"
 #include "ops/kernels.h"
 #include "ops/tensors.h"
+#include "ops/threads.h"
 #include "ops/views.h"
 
 namespace farspan {
@@ -49,8 +49,8 @@ void run_cpu_kernel(const OptimizerSpec& spec, const OptimizerStep& step,
       values.copy = matrix_of<Value>(tensor.copy).first;
     });
   }
-  at::parallel_for(0, tensor.weights.numel(), 1 << 14,
-                   [&](int64_t begin, int64_t end) { kernel::adamw(factors, values, begin, end); });
+  for_each_range(tensor.weights.numel(), 1 << 14,
+                 [&](int64_t begin, int64_t end) { kernel::adamw(factors, values, begin, end); });
 }
 
 // Updates those of the tensors that decay, or those that do not.

@@ -1,11 +1,10 @@
 #include "models/native/cpu_attention.h"
 
-#include <ATen/Parallel.h>
-
 #include <numeric>
 
 #include "ops/autograd.h"
 #include "ops/cpu/attention.h"
+#include "ops/threads.h"
 #include "ops/views.h"
 
 namespace farspan {
@@ -39,7 +38,7 @@ void for_each_task(const at::Tensor& queries, const std::vector<int64_t>& length
   std::exclusive_scan(lengths.begin(), lengths.end(), starts.begin(), int64_t{0});
   const int64_t samples = std::ssize(lengths);
   // Tasks are ordered by head, so that each thread gets its share of the long samples.
-  at::parallel_for(0, queries.size(1) * samples, 1, [&](int64_t begin, int64_t end) {
+  for_each_range(queries.size(1) * samples, 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const HeadTask task{
           {lengths[i % samples], queries.size(2), window}, starts[i % samples], i / samples};

@@ -4,7 +4,9 @@
 
 #include "ops/autograd.h"
 #include "ops/cpu/rows.h"
-#include "ops/cpu_kernels.h"
+#include "ops/kernels.h"
+#include "ops/threads.h"
+#include "ops/views.h"
 
 namespace farspan {
 namespace {
@@ -20,7 +22,7 @@ Tensors rms_norm_backward(const Tensors& saved, const Tensors& gradients) {
   const at::Tensor sums =
       hidden.new_zeros({(tokens + kChunkTokens - 1) / kChunkTokens, hidden.size(1)}, at::kFloat);
   const auto backward = kernel::row_kernels<Value>().rms_norm_backward;
-  at::parallel_for(0, sums.size(0), 1, [&](int64_t begin, int64_t end) {
+  for_each_range(sums.size(0), 1, [&](int64_t begin, int64_t end) {
     for (int64_t token = begin * kChunkTokens; token < std::min(tokens, end * kChunkTokens);
          ++token) {
       backward(matrix_of<Value>(hidden)[token], matrix_of<Value>(saved[1]).first,
