@@ -125,6 +125,8 @@ def state(report: Report, text: Path) -> None:
     outcomes = compare_fine_tunes(report, text, f"{FULL} --dtype bf16", [exact, compact])
     gap = outcomes[compact].result_loss / outcomes[exact].result_loss - 1
     report.at_most(f"{MODEL}: held-out loss, % from exact state", 100 * abs(gap), 0.5)
+    ratio = outcomes[compact].seconds / outcomes[exact].seconds
+    report.at_most(f"{MODEL}: time with --state 8bit over exact", ratio, 1.05)
 
     with scratch() as folder:
         files = split_text(text, folder)

@@ -56,9 +56,13 @@ def footprint(report: Report, _repeats: int) -> None:
 
 def storage(report: Report, repeats: int) -> None:
     """Each is timed beside the same job without it, on two hosts with an open link."""
-    flags = ("", "--state 8bit", LORA, f"{LORA} --quantize nf4")
-    trainers = [farspan(f"--dtype bf16 --zero 2 {one}".strip()) for one in flags]
-    results = compare(trainers, Job(), Link(None), repeats)
-    report.timings("The bench job", results)
-    ratio = results[1].seconds / results[0].seconds
-    report.at_most("Time with --state 8bit over exact", ratio, 1.05)
+    states = ["", "--state 8bit"]
+    for name, job, flags in (
+        ("The bench job", Job(), [*states, LORA, f"{LORA} --quantize nf4"]),
+        ("SmolLM2-135M's shape", Job(SMOLLM2_135M), states),
+    ):
+        trainers = [farspan(f"--dtype bf16 --zero 2 {one}".strip()) for one in flags]
+        results = compare(trainers, job, Link(None), repeats)
+        report.timings(name, results)
+        ratio = results[1].seconds / results[0].seconds
+        report.at_most(f"{name}: time with --state 8bit over exact", ratio, 1.05)
