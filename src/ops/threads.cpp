@@ -11,8 +11,8 @@
 
 namespace farspan {
 
-// A TensorIterator's loop is compiled into libtorch, with whichever OpenMP runtime that uses. This
-// one walks over a byte for each grain.
+// TensorIterator::for_each is compiled into libtorch, so it does use ATen's threads. It is given a
+// tensor with one byte for each grain, and a byte's offset says which grain a thread has reached.
 void for_each_range(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body) {
   if (count <= grain || at::get_num_threads() == 1) {
     if (count > 0) body(0, count);

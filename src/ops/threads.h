@@ -11,7 +11,7 @@ namespace farspan {
 // code that is built without OpenMP, as Farspan is.
 void for_each_range(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body);
 
-// The same for the blocks that hold `values` values in a format of ops/storage/.
+// The same for `values` values in a format of ops/storage/. The ranges count blocks, not values.
 void for_each_block_range(int64_t values, c10::function_ref<void(int64_t, int64_t)> body);
 
 template <typename Body>
