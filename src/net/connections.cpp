@@ -28,6 +28,12 @@ std::vector<tcp::endpoint> ipv4_first(std::vector<tcp::endpoint> addresses) {
   return addresses;
 }
 
+Connections::Event::Kind event_of(Transport::Failure::Cause cause) {
+  using enum Connections::Event::Kind;
+  if (cause == Transport::Failure::Cause::kRejected) return kRejected;
+  return cause == Transport::Failure::Cause::kForbidden ? kForbidden : kBroken;
+}
+
 struct Connection {
   enum class State { kPending, kAdmitted, kClosing };
 
@@ -157,9 +163,10 @@ class AsioConnections : public Connections {
     return open ? found->second : nullptr;
   }
 
-  void emit(const Connection& connection, Kind kind, std::string text) {
+  void emit(const Connection& connection, Kind kind, std::string text, PeerIdentity peer = {}) {
     if (connection.state == State::kClosing) return;
-    events_.push_back({kind, connection.id, connection.peer.text(), std::move(text)});
+    events_.push_back(
+        {kind, connection.id, connection.peer.text(), std::move(text), std::move(peer)});
   }
 
   void end(const Connection& connection, Kind kind, std::string reason) {
@@ -281,7 +288,7 @@ class AsioConnections : public Connections {
     std::string data;
     const auto failure = connection->transport->decode(wire, data, connection->queued);
     if (connection->transport->established() && !std::exchange(connection->established, true)) {
-      emit(*connection, Kind::kEstablished, "");
+      emit(*connection, Kind::kEstablished, "", connection->transport->peer());
     }
     if (!data.empty()) emit(*connection, Kind::kData, std::move(data));
     send_output(connection, failure);
@@ -291,7 +298,7 @@ class AsioConnections : public Connections {
   void send_output(const ConnectionPtr& connection,
                    const std::optional<Transport::Failure>& failure) {
     if (failure) {
-      emit(*connection, failure->rejected ? Kind::kRejected : Kind::kBroken, failure->reason);
+      emit(*connection, event_of(failure->cause), failure->reason);
       close(connection->id);
     }
     write(connection);

@@ -13,19 +13,31 @@
 
 namespace farspan {
 
+// Who is at the other end of a connection, as far as its transport can prove that.
+struct PeerIdentity {
+  std::string name;
+  std::string fingerprint;
+};
+
 // Converts between one connection's data and its bytes on the wire. This class is plain TCP, where
 // the two are the same; TLS overrides it. Every method appends to its output arguments.
 class Transport {
  public:
   struct Failure {
+    enum class Cause : uint8_t {
+      kBroken,
+      kRejected,   // one side did not accept the other's identity
+      kForbidden,  // something in between does not allow the connection
+    };
     std::string reason;
-    bool rejected = false;  // one side did not accept the other's identity
+    Cause cause = Cause::kBroken;
   };
 
   virtual ~Transport() = default;
 
   // Whether the transport's own handshake has finished. encode() is called only after that.
   virtual bool established() const { return true; }
+  virtual PeerIdentity peer() const { return {}; }
 
   // The first call has no bytes, so that a client can begin its handshake. After a failure, `reply`
   // tells the peer the reason.
@@ -67,11 +79,20 @@ class Connections {
 
   struct Event {
     // Each kind after kData is the last event of its connection.
-    enum class Kind { kEstablished, kData, kDialFailed, kRejected, kClosedByPeer, kBroken };
+    enum class Kind {
+      kEstablished,
+      kData,
+      kDialFailed,
+      kRejected,
+      kForbidden,
+      kClosedByPeer,
+      kBroken
+    };
     Kind kind = Kind::kBroken;
     Id id = 0;
     std::string address;  // the peer's host and port
     std::string text;     // the data, or the reason why the connection ended
+    PeerIdentity peer;    // with kEstablished
   };
 
   static std::unique_ptr<Connections> create(Options options);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "comm/collectives.h"
+#include "sites/link/frame.h"
 
 namespace farspan {
 namespace {
@@ -75,11 +76,17 @@ std::string Peer::broadcast(const std::function<std::string()>& on_first_rank) c
   try {
     if (link_) text = tell(Outcome::kDone, on_first_rank());
   } catch (const PeerRestarted&) {
-    text = tell(Outcome::kRestarted, fmt::format("{} has stopped or restarted", name()));
+    const bool may_be_left_out = role_ == SiteRole::kMember;
+    text = tell(Outcome::kRestarted,
+                fmt::format("{} has stopped or restarted{}", name(),
+                            may_be_left_out ? ", or gone on without this site" : ""));
   } catch (const LinkDown& error) {
     text = tell(Outcome::kDown, error.what());
   } catch (const InputError& error) {
     text = tell(Outcome::kRefused, error.what());
+  } catch (const protocol::ProtocolError& error) {
+    text =
+        tell(Outcome::kFailed, fmt::format("{} broke the protocol: it {}", name(), error.what()));
   } catch (const Error& error) {
     text = tell(Outcome::kFailed, error.what());
   }

@@ -28,7 +28,8 @@ class Peer {
   const RankContext& context() const { return context_; }
   const Group& ranks() const { return ranks_; }  // of this site
   SiteRole own_role() const { return role_; }
-  const char* name() const { return role_ == SiteRole::kCloud ? "the edge" : "the cloud"; }
+  std::string name() const { return fmt::format("the {}", facts_of(role_).peer); }
+  SiteLink& link() const { return *link_; }  // on rank 0 alone
 
   // Collective. Waits for the other site to begin a new session.
   void await_session() const;
@@ -47,6 +48,8 @@ class Peer {
   // The rest are collective. They throw the same on every rank: PeerLost, or InputError if the
   // other site has refused the job.
 
+  // What `on_first_rank` returns or throws there, on every rank.
+  std::string broadcast(const std::function<std::string()>& on_first_rank) const;
   // The other site's next message, on every rank.
   std::string receive(MessageKind kind, int64_t least, int64_t most) const;
   // Throws if send() or try_receive() has failed. It does not wait for the other site.
@@ -63,7 +66,6 @@ class Peer {
   };
 
   std::exception_ptr exchange_failure(std::exception_ptr error) const;
-  std::string broadcast(const std::function<std::string()>& on_first_rank) const;
 
   RankContext context_;
   Group ranks_;

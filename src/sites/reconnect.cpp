@@ -1,9 +1,13 @@
 #include "sites/reconnect.h"
 
+#include <fmt/chrono.h>
+
 #include <algorithm>
 #include <atomic>
+#include <fstream>
 
 #include "comm/collectives.h"
+#include "comm/launch_env.h"
 
 namespace farspan {
 namespace {
@@ -12,17 +16,15 @@ constexpr std::chrono::seconds kWaitOfACompleteRun{3};
 
 std::shared_ptr<SiteLink> open_link(const SiteSpec& spec, const RankContext& context,
                                     std::function<bool()> gives_up) {
-  const auto log = [](const std::string& line) {
-    Console().say(fmt::format("{:<8}{}", "link", line));
-  };
-  auto link = std::make_shared<SiteLink>(SiteLink::Settings{.site = spec.role,
-                                                            .cloud = spec.cloud,
-                                                            .key = spec.key,
-                                                            .timeout = spec.timeout,
-                                                            .activity = context.activity(),
-                                                            .log = log,
-                                                            .gives_up = std::move(gives_up)});
-  if (spec.role == SiteRole::kCloud) log("listening on " + spec.cloud.text());
+  SiteLink::Settings settings = link_settings(spec, context.activity());
+  settings.gives_up = std::move(gives_up);
+  auto link = std::make_shared<SiteLink>(settings);
+  if (!facts_of(spec.role).dials) {
+    settings.log("listening on " + spec.address.text());
+  } else if (!spec.proxy &&
+             !(environment_variable("HTTPS_PROXY") + environment_variable("https_proxy")).empty()) {
+    settings.log("HTTPS_PROXY is set, but the link uses a proxy only if --proxy gives one");
+  }
   return link;
 }
 
@@ -45,9 +47,12 @@ class Sessions {
       if (link_) link_->leave();
       if (signal) return signal;
     } catch (const PeerRestarted& error) {
-      console_.warn(fmt::format("{}; both will go on from the newest step that they have saved",
-                                error.what()));
+      console_.warn(fmt::format("{}; {}", error.what(),
+                                peer_.own_role() == SiteRole::kMember
+                                    ? "this site will join again"
+                                    : "both will go on from the newest step that they have saved"));
     } catch (const LinkDown&) {
+      if (link_) link_->leave();  // if it was this site that gave up waiting
       if (const std::optional<int> signal = stop_signal()) return signal;
       if (!*is_optional_) throw;
       console_.say(hooks_.already_complete.value_or(""));
@@ -80,7 +85,7 @@ class Sessions {
   // Only a cloud goes on.
   bool refuse_and_go_on(const Error& error) const {
     const bool is_cloud = peer_.own_role() == SiteRole::kCloud;
-    // The edge's messages may name its files, so it keeps them to itself.
+    // A site with data may name its files in a message, so it keeps that to itself.
     if (link_) link_->refuse(is_cloud ? error.what() : "its own log has the reason");
     if (is_cloud)
       console_.warn(
@@ -97,6 +102,23 @@ class Sessions {
 };
 
 }  // namespace
+
+SiteLink::Settings link_settings(const SiteSpec& spec, std::shared_ptr<Activity> activity) {
+  const auto log = [file = spec.log_file](const std::string& line) {
+    Console().say(fmt::format("{:<8}{}", "link", line));
+    if (file.empty()) return;
+    std::ofstream out(file, std::ios::app);
+    out << fmt::format("{:%FT%TZ} {}\n", fmt::gmtime(std::time(nullptr)), line) << std::flush;
+    if (!out) Console().warn(fmt::format("that line could not be added to {}", file.string()));
+  };
+  return {.site = spec.role,
+          .address = spec.address,
+          .key = spec.key,
+          .timeout = spec.timeout,
+          .activity = std::move(activity),
+          .log = log,
+          .proxy = spec.proxy};
+}
 
 int run_sessions(const SiteSpec& spec, const RankContext& context, const Group& ranks,
                  const SessionHooks& hooks, Console& console) {

@@ -13,10 +13,15 @@ namespace farspan {
 // How a site reaches the other one.
 struct SiteSpec {
   SiteRole role = SiteRole::kEdge;
-  Endpoint cloud;  // where the edge dials, or the cloud listens
+  Endpoint address;  // to dial, or to listen on
   fs::path key;
   std::chrono::milliseconds timeout{};
+  std::optional<Proxy> proxy;
+  fs::path log_file;  // if set, the link's log is also added to it
 };
+
+// With a log that prints each line, and adds it to the spec's file with the time.
+SiteLink::Settings link_settings(const SiteSpec& spec, std::shared_ptr<Activity> activity);
 
 struct SessionHooks {
   // Runs one session, from the handshake on. Returns 0 if the job is done, the number of a signal

@@ -11,7 +11,7 @@ void run_two_sites(const Cluster& edge, const Cluster& cloud, const fs::path& fo
   if (!fs::exists(folder / "edge.pem")) make_keys(folder);
   const auto open = [&](SiteRole site, const char* key, uint16_t port) {
     return std::make_shared<SiteLink>(SiteLink::Settings{.site = site,
-                                                         .cloud = {"127.0.0.1", port},
+                                                         .address = {"127.0.0.1", port},
                                                          .key = folder / key,
                                                          .timeout = std::chrono::seconds(30),
                                                          .activity = std::make_shared<Activity>(),

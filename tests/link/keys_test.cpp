@@ -63,7 +63,7 @@ class Keys : public LinkTest {
     auto connected = in_background([&] { cloud.await_peer(); });
     SiteLink::Settings at_edge = edge_settings(cloud.port());
     at_edge.key = write("own-edge.pem", edge_key);
-    at_edge.cloud.host = host;
+    at_edge.address.host = host;
     SiteLink edge(at_edge);
     const std::string result = refusal_of([&] { edge.await_peer(); });
     if (result != "(accepted)") {

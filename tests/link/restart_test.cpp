@@ -43,7 +43,7 @@ TEST_F(Restart, OfTheCloud) {
   connect_sites(*cloud, edge);
   cloud->send(MessageKind::kHandshake, "unread");
   cloud.reset();
-  expect_fresh_start(edge, *settings.activity, cloud_settings(settings.cloud.port));
+  expect_fresh_start(edge, *settings.activity, cloud_settings(settings.address.port));
 }
 
 // Each await_peer() returns once for each session, so the sites must count the same.
@@ -113,11 +113,11 @@ TEST_F(Restart, EveryWaitEndsAtTheTimeOut) {
   EXPECT_THAT([&] { edge.await_peer(); }, ThrowsMessage<Error>(HasSubstr("made no progress")));
 
   cloud.reset();
-  cloud = std::make_unique<SiteLink>(cloud_settings(at_edge.cloud.port));
+  cloud = std::make_unique<SiteLink>(cloud_settings(at_edge.address.port));
   connect_sites(*cloud, edge);
   cloud.reset();
   const auto times_out = ThrowsMessage<Error>(
-      AllOf(HasSubstr(at_edge.cloud.text()), HasSubstr("--timeout 0.5 s (Connection refused)")));
+      AllOf(HasSubstr(at_edge.address.text()), HasSubstr("--timeout 0.5 s (Connection refused)")));
   EXPECT_THAT([&] { next_handshake(edge); }, times_out);
   EXPECT_THAT([&] { edge.send(MessageKind::kGradient, ""); }, times_out);
 }
@@ -126,8 +126,8 @@ TEST_F(Restart, TheCloudBindsItsAddressAlone) {
   const SiteLink cloud(cloud_settings());
   SiteLink::Settings settings = cloud_settings(cloud.port());
   EXPECT_THAT(refusal_of([&] { const SiteLink twin(settings); }),
-              HasSubstr("--listen " + settings.cloud.text() + ": Address already in use"));
-  settings.cloud.host = "127.0.0.2";
+              HasSubstr("--listen " + settings.address.text() + ": Address already in use"));
+  settings.address.host = "127.0.0.2";
   EXPECT_EQ(SiteLink(settings).port(), cloud.port());
 }
 

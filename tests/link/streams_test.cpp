@@ -204,7 +204,7 @@ TEST_F(Streams, AreHiddenFromTheWatchdogsProbe) {
   int sockets = 0;
   for (int fd = 0; fd < 1024; ++fd) {
     const std::optional<Endpoint> remote = remote_end(fd);
-    const bool ours = remote && (remote == at_edge.cloud || local_end(fd) == at_edge.cloud);
+    const bool ours = remote && (remote == at_edge.address || local_end(fd) == at_edge.address);
     EXPECT_NE(at_cloud.activity->watches(fd), ours);
     sockets += ours ? 1 : 0;
   }

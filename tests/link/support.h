@@ -60,7 +60,7 @@ class LinkTest : public FolderTest {
 
   SiteLink::Settings cloud_settings(uint16_t port = 0) {
     return {.site = SiteRole::kCloud,
-            .cloud = {"127.0.0.1", port},
+            .address = {"127.0.0.1", port},
             .key = folder_ / "cloud.pem",
             .timeout = kHang,
             .activity = std::make_shared<Activity>(),

@@ -1,9 +1,12 @@
 #include "sites/link/connection_manager.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <random>
 #include <utility>
 
+#include "base/text.h"
 #include "runtime/watchdog/timing.h"
 
 namespace farspan::protocol {
@@ -14,6 +17,8 @@ using Kind = Connections::Event::Kind;
 // At most this much is queued on the connection, which bounds how long one stream delays another.
 constexpr size_t kBatchBytes = 3 * kMaxDataBytes;
 constexpr Clock::duration kMinBackoff = std::chrono::milliseconds(10);
+// So that the log of a site that is killed still shows nearly all that it sent.
+constexpr Clock::duration kTrafficInterval = std::chrono::minutes(10);
 
 uint64_t random_id() {
   std::random_device device;
@@ -29,12 +34,13 @@ std::string show_version_mismatch(uint32_t theirs) {
 
 }  // namespace
 
-ConnectionManager::ConnectionManager(const SiteLink::Settings& settings, Connections& connections,
-                                     ConnectionLog& log)
+ConnectionManager::ConnectionManager(const SiteLink::Settings& settings, std::string peer,
+                                     Connections& connections, ConnectionLog& log)
     : settings_(settings),
       connections_(connections),
       log_(log),
-      peer_name_(is_edge() ? "the cloud" : "the edge"),
+      role_(facts_of(settings.site)),
+      peer_name_(std::move(peer)),
       process_(random_id()),
       heartbeat_interval_(std::max<Clock::duration>(
           std::min(settings.heartbeat, settings.timeout / 4), kMinBackoff)),
@@ -47,7 +53,7 @@ void ConnectionManager::start_session() {
   waiting_since_ = Clock::now();
   bytes_moved_ = 0;
   backoff_ = {};
-  last_error_ = is_edge() ? "it has not answered" : "no edge has connected";
+  last_error_ = dials() ? "it has not answered" : fmt::format("no {} has connected", role_.peer);
 }
 
 void ConnectionManager::update(const std::vector<Event>& events) {
@@ -57,46 +63,57 @@ void ConnectionManager::update(const std::vector<Event>& events) {
   check_timeout();
   check_delivery();
   if (active_.greeted) flush();
-  if (is_edge() && !needs_connection()) disconnect();
-  if (is_edge() && needs_connection() && !connected() && now_ >= next_dial_) dial();
-  if (std::exchange(bytes_moved_, session_->bytes_moved()) != session_->bytes_moved()) tick();
+  if (dials() && !needs_connection()) disconnect();
+  if (dials() && needs_connection() && !connected() && now_ >= next_dial_) dial();
+  if (std::exchange(bytes_moved_, session_->bytes_moved()) != session_->bytes_moved())
+    on_progress();
+  if (counted_ && (counted_->over() || now_ >= next_count_)) log_traffic();
+}
+
+void ConnectionManager::shut_down(const std::exception_ptr& failure) {
+  session_->fail(failure);
+  log_traffic();
 }
 
 void ConnectionManager::on_event(const Event& event) {
-  if (is_edge() && !is_active(event.id)) return;
+  if (dials() && !is_active(event.id)) return;
   if (event.kind == Kind::kEstablished) {
-    readers_.try_emplace(event.id);
-    if (is_edge()) send_greeting(event.id, true);
+    established_[event.id].fingerprint = event.peer.fingerprint;
+    if (dials()) send_greeting(event.id, true);
   } else if (event.kind == Kind::kData) {
     on_data(event);
   } else {
-    if (is_edge() && event.kind == Kind::kRejected) {
+    if (dials() && event.kind == Kind::kRejected) {
       session_->fail_with(InputError(
-          "cannot use --cloud {} with --key {}: {}; give the sites the two files of one `farspan "
-          "keygen`, or certificates that they trust and that name the cloud's host",
-          event.address, settings_.key.string(), event.text));
+          "cannot use {} {} with --key {}: {}; give the sites the files of one `farspan keygen`, "
+          "or "
+          "certificates that they trust and that name {}'s host",
+          role_.flag, settings_.address.text(), settings_.key.string(), event.text, peer_name_));
+    } else if (dials() && event.kind == Kind::kForbidden) {
+      session_->fail_with(
+          InputError("cannot reach {} {}: {}", role_.flag, settings_.address.text(), event.text));
     }
     on_disconnect(event, event.text);
   }
 }
 
 void ConnectionManager::on_data(const Event& event) {
-  if (!readers_.contains(event.id)) return;
-  readers_.at(event.id).feed(event.text);
+  if (!established_.contains(event.id)) return;
+  established_.at(event.id).reader.feed(event.text);
   if (is_active(event.id)) last_heard_ = now_;
   try {
-    while (readers_.contains(event.id)) {
-      const std::optional<Frame> frame = readers_.at(event.id).next();
+    while (established_.contains(event.id)) {
+      const std::optional<Frame> frame = established_.at(event.id).reader.next();
       if (!frame) return;
       const auto* greeting = std::get_if<GreetingFrame>(&*frame);
       if (is_active(event.id) && active_.greeted) {
         on_frame(*frame);
       } else if (greeting != nullptr && is_active(event.id)) {
-        on_cloud_greeting(event, *greeting);
+        on_server_greeting(event, *greeting);
       } else if (greeting != nullptr) {
-        on_edge_greeting(event, *greeting);
-      } else if (is_edge() && std::holds_alternative<BusyFrame>(*frame)) {
-        on_disconnect(event, "it is busy with another edge");
+        on_client_greeting(event, *greeting);
+      } else if (dials() && std::holds_alternative<BusyFrame>(*frame)) {
+        on_disconnect(event, fmt::format("it is busy with another {}", rival()));
       } else {
         throw ProtocolError("did not begin with a greeting");
       }
@@ -108,16 +125,16 @@ void ConnectionManager::on_data(const Event& event) {
   }
 }
 
-void ConnectionManager::on_edge_greeting(const Event& event, const GreetingFrame& greeting) {
+void ConnectionManager::on_client_greeting(const Event& event, const GreetingFrame& greeting) {
   const bool known = greeting.process == peer_process_;
   if (greeting.version != kVersion) {
     send_greeting(event.id, false);
     on_disconnect(event, show_version_mismatch(greeting.version));
   } else if (!known && (connected() || now_ < reserved_until_)) {
     send(event.id, BusyFrame{});
-    on_disconnect(event, "the cloud is busy with another edge");
+    on_disconnect(event, fmt::format("the {} is busy with another {}", role_.name, rival()));
   } else if (known && greeting.dial <= dial_) {
-    on_disconnect(event, "the edge has made a newer connection");
+    on_disconnect(event, peer_name_ + " has made a newer connection");
   } else {
     disconnect();
     dial_ = greeting.dial;
@@ -127,19 +144,20 @@ void ConnectionManager::on_edge_greeting(const Event& event, const GreetingFrame
   }
 }
 
-void ConnectionManager::on_cloud_greeting(const Event& event, const GreetingFrame& greeting) {
+void ConnectionManager::on_server_greeting(const Event& event, const GreetingFrame& greeting) {
   if (greeting.version == kVersion) {
     join(event, greeting);
     return;
   }
   const std::string reason = show_version_mismatch(greeting.version);
-  session_->fail_with(InputError("cannot use --cloud {}: {}", event.address, reason));
+  session_->fail_with(
+      InputError("cannot use {} {}: {}", role_.flag, settings_.address.text(), reason));
   on_disconnect(event, reason);
 }
 
 void ConnectionManager::join(const Event& event, const GreetingFrame& greeting) {
   const bool resumed = session_->paired();
-  active_.joined = session_->join(greeting, !is_edge());
+  active_.joined = session_->join(greeting, !dials());
   active_.greeted = true;
   connections_.admit(active_.id);
   peer_process_ = greeting.process;
@@ -148,6 +166,14 @@ void ConnectionManager::join(const Event& event, const GreetingFrame& greeting) 
   if (!active_.joined) return;
   log_.add(fmt::format("{} {} at {}", resumed ? "reconnected to" : "connected to", peer_name_,
                        event.address));
+  const std::string& fingerprint = established_.at(event.id).fingerprint;
+  if (std::exchange(fingerprint_, fingerprint) != fingerprint)
+    log_.add(
+        fmt::format("{} has the certificate with SHA-256 fingerprint {}", peer_name_, fingerprint));
+  if (resumed) return;
+  log_traffic();
+  counted_ = session_;
+  next_count_ = now_ + kTrafficInterval;
 }
 
 void ConnectionManager::on_frame(const Frame& frame) {
@@ -155,7 +181,7 @@ void ConnectionManager::on_frame(const Frame& frame) {
     if (active_.joined) session_->receive(heartbeat->positions);
     if (std::exchange(peer_ticks_, heartbeat->ticks) == heartbeat->ticks) return;
     waiting_since_ = now_;
-    tick();
+    on_progress();
     return;
   }
   std::visit(
@@ -172,7 +198,7 @@ void ConnectionManager::on_disconnect(const Event& event, const std::string& rea
   if (!is_active(event.id)) {
     last_error_ = fmt::format("dropped a connection from {}: {}", event.address, reason);
     log_.add_failure(last_error_);
-    readers_.erase(event.id);
+    established_.erase(event.id);
     connections_.close(event.id);
     return;
   }
@@ -186,7 +212,7 @@ void ConnectionManager::on_disconnect(const Event& event, const std::string& rea
 }
 
 void ConnectionManager::send_greeting(Id id, bool with_session) {
-  GreetingFrame greeting{.process = process_, .dial = is_edge() ? dial_ : 0};
+  GreetingFrame greeting{.process = process_, .dial = dials() ? dial_ : 0};
   if (with_session) session_->fill_greeting(greeting);
   send(id, greeting);
 }
@@ -221,7 +247,7 @@ void ConnectionManager::disconnect() {
   if (active_.joined) waiting_since_ = now_;
   if (active_.joined) ++failed_connections_;
   connections_.close(active_.id);
-  readers_.erase(active_.id);
+  established_.erase(active_.id);
   active_ = {};
   reserved_until_ = now_ + heartbeat_interval_;
   next_dial_ = now_ + backoff_;
@@ -229,14 +255,13 @@ void ConnectionManager::disconnect() {
 
 void ConnectionManager::dial() {
   ++dial_;
-  active_ = {connections_.dial(settings_.cloud), session_};
+  active_ = {connections_.dial(settings_.proxy ? settings_.proxy->address : settings_.address),
+             session_};
   backoff_ = std::clamp(2 * backoff_, kMinBackoff, std::max(heartbeat_interval_ / 2, kMinBackoff));
 }
 
 void ConnectionManager::check_timeout() {
-  // A connection whose peer has missed two heartbeats is as good as none, though it is kept longer.
-  const bool in_reach = active_.joined && now_ - last_heard_ < 2 * settings_.heartbeat;
-  if (session_->over() || in_reach) return;
+  if (session_->over() || is_in_reach()) return;
   if (settings_.gives_up && settings_.gives_up()) {
     session_->fail_with(LinkDown("{} is out of reach", peer_name_));
     return;
@@ -255,7 +280,7 @@ void ConnectionManager::check_timeout() {
     session_->fail_with(
         LinkDown("no connection with {} at {} {} within {} ({}); check that it runs and that no "
                  "firewall blocks the port, or raise --timeout",
-                 peer_name_, is_edge() ? "--cloud" : "--listen", settings_.cloud.text(), limit,
+                 peer_name_, role_.flag, settings_.address.text(), limit,
                  active_.joined ? "it has fallen silent" : last_error_));
   }
 }
@@ -278,6 +303,29 @@ void ConnectionManager::check_delivery() {
                  "any firewall or VPN on it",
                  failed_connections_, peer_name_, show_timeout(settings_.timeout), last_error_));
   }
+}
+
+void ConnectionManager::log_traffic() {
+  if (!counted_) return;
+  std::vector<std::string> kinds;
+  for (const auto& [kind, traffic] : counted_->sent())
+    kinds.push_back(fmt::format("{} {} in {}", kind_name(kind), counted(traffic.bytes, "byte"),
+                                counted(traffic.messages, "message")));
+  log_.add(fmt::format("sent to {} since the session began: {}", peer_name_,
+                       kinds.empty() ? "nothing" : fmt::to_string(fmt::join(kinds, ", "))));
+  next_count_ = now_ + kTrafficInterval;
+  if (counted_->over()) counted_.reset();
+}
+
+// What a server may be busy with.
+const char* ConnectionManager::rival() const {
+  const bool is_pair = settings_.site == SiteRole::kEdge || settings_.site == SiteRole::kCloud;
+  return is_pair ? "edge" : "process that has this site's key";
+}
+
+void ConnectionManager::on_progress() {
+  ++peer_progress_;
+  tick();
 }
 
 void ConnectionManager::tick() {

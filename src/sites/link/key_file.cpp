@@ -1,6 +1,9 @@
 #include "sites/link/key_file.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <array>
 #include <ctime>
 #include <string>
 #include <string_view>
@@ -115,7 +118,7 @@ void check_dates(const KeyFile& file, const fs::path& path) {
 
 }  // namespace
 
-KeyFile read_key_file(const fs::path& path, SiteRole site) {
+KeyFile parse_key_file(const fs::path& path) {
   KeyFile file = read_blocks(path);
   if (!file.key) reject_layout(path, "has no private key");
   if (file.trusted.empty()) reject_layout(path, "has no certificate");
@@ -128,18 +131,37 @@ KeyFile read_key_file(const fs::path& path, SiteRole site) {
     reject_layout(path, "has a first certificate that is not its private key's");
   }
   if (file.trusted.empty()) reject_layout(path, "has no certificate to trust");
-  check_dates(file, path);
+  return file;
+}
 
-  const bool edge = site == SiteRole::kEdge;
-  if (X509_check_purpose(certificate, edge ? X509_PURPOSE_SSL_CLIENT : X509_PURPOSE_SSL_SERVER,
-                         0) != 1) {
+KeyFile read_key_file(const fs::path& path, SiteRole site) {
+  KeyFile file = parse_key_file(path);
+  check_dates(file, path);
+  const RoleFacts role = facts_of(site);
+  if (X509_check_purpose(file.chain.front().get(),
+                         role.dials ? X509_PURPOSE_SSL_CLIENT : X509_PURPOSE_SSL_SERVER, 0) != 1) {
     reject(path, fmt::format("cannot be the {0}'s key: its certificate is not for a TLS {1}; give "
-                             "the {0} {0}.pem, or a certificate whose usage includes {1}Auth",
-                             edge ? "edge" : "cloud", edge ? "client" : "server"));
+                             "the {0} {2}, or a certificate whose usage includes {1}Auth",
+                             role.name, role.dials ? "client" : "server", role.key_file));
   }
   const fs::perms others = fs::perms::group_read | fs::perms::others_read;
   file.exposed = (fs::status(path).permissions() & others) != fs::perms::none;
   return file;
+}
+
+std::string fingerprint_of(const X509* certificate) {
+  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
+  ensure(X509_digest(certificate, EVP_sha256(), digest.data(), nullptr) == 1);
+  return fmt::format("{:02X}", fmt::join(digest, ":"));
+}
+
+std::string name_of(const X509* certificate) {
+  std::array<char, 256> text{};
+  const int size = X509_NAME_get_text_by_NID(X509_get_subject_name(certificate), NID_commonName,
+                                             text.data(), text.size());
+  const std::string name(text.data(), std::max(0, size));
+  const bool is_plain = std::ranges::all_of(name, [](char c) { return c >= ' ' && c <= '~'; });
+  return is_plain && !name.empty() ? name : fingerprint_of(certificate);
 }
 
 }  // namespace farspan::protocol

@@ -21,10 +21,10 @@ void Session::fill_greeting(GreetingFrame& greeting) {
   greeting.positions = report_positions();
 }
 
-bool Session::join(const GreetingFrame& greeting, bool from_edge) {
+bool Session::join(const GreetingFrame& greeting, bool from_client) {
   if (over()) return false;
-  // An edge that missed the cloud's greeting does not know the cloud's id yet, and sends 0 again.
-  const bool for_us = greeting.peer == id_ || (from_edge && greeting.peer == 0);
+  // A client that missed the server's greeting does not know its id yet, and sends 0 again.
+  const bool for_us = greeting.peer == id_ || (from_client && greeting.peer == 0);
   if (!for_us || greeting.own == 0 || (paired() && greeting.own != peer_id_)) {
     if (paired()) {
       peer_left_ = state_ == State::kOpen;

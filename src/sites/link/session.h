@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <exception>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "sites/link/frame.h"
+#include "sites/link/message.h"
 #include "sites/link/stream.h"
 
 namespace farspan::protocol {
@@ -32,6 +34,17 @@ class Session {
   // Grows whenever message bytes leave, arrive or are acknowledged.
   uint64_t bytes_moved() const { return bytes_moved_; }
 
+  // What this site has sent, for its log.
+  struct Traffic {
+    int64_t messages = 0;
+    int64_t bytes = 0;
+  };
+  const std::map<MessageKind, Traffic>& sent() const { return sent_; }
+  void count_sent(MessageKind kind, size_t bytes) {
+    ++sent_[kind].messages;
+    sent_[kind].bytes += static_cast<int64_t>(bytes);
+  }
+
   Outbox& outbox(size_t stream) { return outboxes_.at(stream); }
   Inbox& inbox(size_t stream) { return inboxes_.at(stream); }
 
@@ -39,7 +52,7 @@ class Session {
   void fill_greeting(GreetingFrame& greeting);
   // Whether a connection that began with `greeting` carries this session. If not, the peer has
   // restarted, and a session that was open is over. Throws ProtocolError.
-  bool join(const GreetingFrame& greeting, bool from_edge);
+  bool join(const GreetingFrame& greeting, bool from_client);
 
   // These take the frames of a connection that has joined, and throw ProtocolError.
   void receive(const Positions& positions);
@@ -88,6 +101,7 @@ class Session {
   bool background_resumed_ = false;
   size_t next_stream_ = 0;
   uint64_t bytes_moved_ = 0;
+  std::map<MessageKind, Traffic> sent_;
   std::optional<EndFrame> end_;
   bool end_sent_ = false;  // on this connection
 };

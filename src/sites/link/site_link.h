@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -11,22 +13,11 @@
 #include "base/file.h"
 #include "net/endpoint.h"
 #include "runtime/watchdog/activity.h"
+#include "sites/link/message.h"
+#include "sites/link/proxy.h"
+#include "sites/link/role.h"
 
 namespace farspan {
-
-enum class SiteRole : uint8_t { kEdge, kCloud };
-
-// Everything that can cross between the sites. docs/protocol.md defines each kind.
-enum class MessageKind : uint8_t {
-  kHandshake = 1,
-  kStepPlan = 2,
-  kStatistics = 3,
-  kWeights = 4,
-  kActivation = 5,
-  kGradient = 6,
-  kTrace = 7,
-  kCheckpoint = 8,
-};
 
 // The session has ended before the job did, through no fault of this site, whose state is sound.
 class PeerLost : public Error {
@@ -54,8 +45,8 @@ struct BackgroundStream {
 };
 
 // Three ordered, reliable streams of messages between two sites, over one TLS connection: one for
-// activations, one for gradients, one for the rest. The edge dials and the cloud listens.
-// If the connection drops, the edge reconnects and the streams resume; callers see only a delay.
+// activations, one for gradients, one for the rest. One site dials and the other listens.
+// If the connection drops, the client dials again and the streams resume; callers see only a delay.
 // A failure is sticky: every call throws the same error until await_peer() is called again.
 // Each stream may have one sending and one receiving thread at a time.
 //
@@ -65,11 +56,12 @@ class SiteLink {
  public:
   struct Settings {
     SiteRole site = SiteRole::kEdge;
-    Endpoint cloud;  // where the edge dials, or the cloud listens
+    Endpoint address;  // to dial, or to listen on
     fs::path key;
     std::chrono::milliseconds timeout{};  // the longest time without a connection
     std::shared_ptr<Activity> activity;
-    // Connections made, lost and refused. Called on the link's own thread.
+    // Connections made, lost and refused, and what was sent on them. Called on the link's own
+    // thread.
     std::function<void(const std::string&)> log;
     // If set, it is asked on the link's own thread while the peer is out of reach. True ends the
     // wait as the time-out would.
@@ -77,6 +69,7 @@ class SiteLink {
     std::chrono::milliseconds heartbeat{1000};
     // How long a new connection may take to send its greeting, and may be silent after that.
     std::chrono::milliseconds patience{10000};
+    std::optional<Proxy> proxy;  // through which to dial
   };
 
   // Reads the key, and the cloud starts to listen. Throws InputError.
@@ -86,12 +79,12 @@ class SiteLink {
   // Drops the connection as a crash would; leave() first delivers what is queued.
   ~SiteLink();
 
-  // The cloud's port, which the system chooses if Settings gave 0.
+  // The port, which the system chooses if Settings gave 0.
   uint16_t port() const;
 
   // Ends the session, if there is one, and waits for a new one with empty streams.
   // Throws LinkDown at the time-out, which restarts whenever a connected peer makes progress. On
-  // the edge it throws InputError if either site rejects the other's key or version.
+  // a client it throws InputError if either site rejects the other's key or version.
   void await_peer();
 
   // Returns when `payload` has been queued, which takes time only if the stream's window is full.
@@ -100,6 +93,11 @@ class SiteLink {
   // The next message of `kind`'s stream. One of another kind, or whose length is not from
   // `min_size` to `max_size`, fails the link before anything is allocated for it.
   std::string receive(MessageKind kind, int64_t min_size, int64_t max_size);
+
+  // Waits at most `patience` for a whole message that one of the rules allows; see
+  // try_read_message().
+  std::optional<Message> try_receive(std::span<const MessageRule> rules,
+                                     std::chrono::milliseconds patience = {});
 
   // Both sites must open it, and so must know that the other is not of the first release.
   BackgroundStream open_background();

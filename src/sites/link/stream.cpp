@@ -61,6 +61,13 @@ void Inbox::receive(std::string_view bytes) {
   queue_.append(bytes);
 }
 
+std::string Inbox::peek(size_t count) const {
+  std::string bytes;
+  while (bytes.size() < count)
+    bytes += queue_.view(queue_.begin() + bytes.size(), count - bytes.size());
+  return bytes;
+}
+
 void Inbox::read(std::string& out, size_t max_size) {
   for (size_t left = std::min(max_size, size()); left > 0;) {
     const std::string_view part = queue_.view(queue_.begin(), left);

@@ -61,6 +61,8 @@ class Inbox {
   // Throws ProtocolError.
   void receive(std::string_view bytes);
   size_t size() const { return queue_.end() - queue_.begin(); }
+  // The next `count` bytes, which must have arrived. They stay in the stream.
+  std::string peek(size_t count) const;
   // Moves up to `max_size` bytes to the end of `out`.
   void read(std::string& out, size_t max_size);
 

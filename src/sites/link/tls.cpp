@@ -15,9 +15,9 @@ constexpr std::array kRejections = {SSL_AD_BAD_CERTIFICATE,     SSL_AD_UNSUPPORT
 
 }  // namespace
 
-TlsContext::TlsContext(const fs::path& key, SiteRole site, std::string cloud_host)
-    : site_(site),
-      cloud_host_(std::move(cloud_host)),
+TlsContext::TlsContext(const fs::path& key, SiteRole site, std::string server_host)
+    : dials_(facts_of(site).dials),
+      server_host_(std::move(server_host)),
       file_(read_key_file(key, site)),
       context_(own(SSL_CTX_new(TLS_method()))) {
   SSL_CTX* context = context_.get();
@@ -41,7 +41,7 @@ TlsContext::TlsContext(const fs::path& key, SiteRole site, std::string cloud_hos
     usable = SSL_CTX_add1_chain_cert(context, file_.chain[i].get()) == 1;
   }
   if (!usable) {
-    throw InputError("--key {} cannot be used for TLS ({}); make a new pair with `farspan keygen`",
+    throw InputError("--key {} cannot be used for TLS ({}); make new keys with `farspan keygen`",
                      key.string(), take_openssl_error());
   }
 }
@@ -52,12 +52,12 @@ int TlsContext::verify(X509_STORE_CTX* store, void* context) {
   const bool pinned = std::ranges::any_of(self.file_.trusted, [&](const auto& trusted) {
     return X509_cmp(trusted.get(), presented) == 0;
   });
-  if (self.site_ == SiteRole::kEdge && !pinned) {
+  if (self.dials_ && !pinned) {
     X509_VERIFY_PARAM* rules = X509_STORE_CTX_get0_param(store);
-    const char* host = self.cloud_host_.c_str();
+    const char* host = self.server_host_.c_str();
     // An empty name would turn the check off.
-    if (self.cloud_host_.empty() || (X509_VERIFY_PARAM_set1_ip_asc(rules, host) != 1 &&
-                                     X509_VERIFY_PARAM_set1_host(rules, host, 0) != 1)) {
+    if (self.server_host_.empty() || (X509_VERIFY_PARAM_set1_ip_asc(rules, host) != 1 &&
+                                      X509_VERIFY_PARAM_set1_host(rules, host, 0) != 1)) {
       X509_STORE_CTX_set_error(store, X509_V_ERR_HOSTNAME_MISMATCH);
       return 0;
     }
@@ -65,18 +65,37 @@ int TlsContext::verify(X509_STORE_CTX* store, void* context) {
   return X509_verify_cert(store) == 1 ? 1 : 0;
 }
 
-TlsTransport::TlsTransport(const TlsContext& context) : ssl_(own(SSL_new(context.context_.get()))) {
+TlsTransport::TlsTransport(const TlsContext& context)
+    : context_(context), ssl_(own(SSL_new(context.context_.get()))) {
   SSL_set0_rbio(ssl_.get(), own(BIO_new(BIO_s_mem())).release());
   SSL_set0_wbio(ssl_.get(), own(BIO_new(BIO_s_mem())).release());
-  if (context.site_ == SiteRole::kEdge) {
+  if (context.dials_) {
+    // Gateways route by this name (SNI), which may not be an IP address.
+    const std::string& host = context.server_host_;
+    if (!host.empty() && !is_ip_address(host)) SSL_set_tlsext_host_name(ssl_.get(), host.c_str());
     SSL_set_connect_state(ssl_.get());
   } else {
     SSL_set_accept_state(ssl_.get());
   }
 }
 
+PeerIdentity TlsTransport::peer() const {
+  const X509* certificate = SSL_get0_peer_certificate(ssl_.get());
+  return {name_of(certificate), fingerprint_of(certificate)};
+}
+
+// A connection may outlive the trust that began it. The next one's handshake then decides.
+std::optional<Transport::Failure> TlsTransport::check_trust() const {
+  if (context_.retired_) return Failure{"the key file has changed"};
+  const X509* certificate = established_ ? SSL_get0_peer_certificate(ssl_.get()) : nullptr;
+  if (certificate != nullptr && X509_cmp_current_time(X509_get0_notAfter(certificate)) < 0)
+    return Failure{"its certificate has expired"};
+  return std::nullopt;
+}
+
 std::optional<Transport::Failure> TlsTransport::decode(std::string_view wire, std::string& data,
                                                        std::string& reply) {
+  if (auto failure = check_trust()) return failure;
   ERR_clear_error();
   size_t size = 0;
   ensure(wire.empty() ||
@@ -93,6 +112,7 @@ std::optional<Transport::Failure> TlsTransport::decode(std::string_view wire, st
 }
 
 std::optional<Transport::Failure> TlsTransport::encode(std::string_view data, std::string& wire) {
+  if (auto failure = check_trust()) return failure;
   ERR_clear_error();
   size_t size = 0;
   const int result = SSL_write_ex(ssl_.get(), data.data(), data.size(), &size);
@@ -109,10 +129,11 @@ Transport::Failure TlsTransport::explain(int status) const {
   if (const long result = SSL_get_verify_result(ssl_.get()); result != X509_V_OK) {
     return {fmt::format("its certificate is not trusted here ({})",
                         X509_verify_cert_error_string(result)),
-            true};
+            Failure::Cause::kRejected};
   }
   if (std::ranges::find(kRejections, alert) != kRejections.end()) {
-    return {fmt::format("it does not trust this site's certificate ({})", cause), true};
+    return {fmt::format("it does not trust this site's certificate ({})", cause),
+            Failure::Cause::kRejected};
   }
   return {fmt::format("TLS 1.3 failed ({})", cause)};
 }

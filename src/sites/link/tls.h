@@ -14,38 +14,44 @@ namespace farspan::protocol {
 
 class TlsContext {
  public:
-  // Unless `key` trusts the cloud's own certificate, the edge demands that it names `cloud_host`.
+  // Unless `key` trusts the server's own certificate, a client demands that it names `server_host`.
   // Throws InputError.
-  TlsContext(const fs::path& key, SiteRole site, std::string cloud_host);
+  TlsContext(const fs::path& key, SiteRole site, std::string server_host);
   TlsContext(const TlsContext&) = delete;
   TlsContext& operator=(const TlsContext&) = delete;
 
   bool key_is_exposed() const { return file_.exposed; }
+  // Its connections fail when they next carry anything.
+  void retire() { retired_ = true; }
 
  private:
   friend class TlsTransport;
   static int verify(X509_STORE_CTX* store, void* context);
 
-  SiteRole site_;
-  std::string cloud_host_;
+  bool dials_;
+  bool retired_ = false;
+  std::string server_host_;
   KeyFile file_;
   Owned<SSL_CTX> context_;
 };
 
-// One connection's TLS state. The edge is the client, and the cloud is the server.
+// One connection's TLS state.
 class TlsTransport : public Transport {
  public:
   explicit TlsTransport(const TlsContext& context);
 
   bool established() const override { return established_; }
+  PeerIdentity peer() const override;
   std::optional<Failure> decode(std::string_view wire, std::string& data,
                                 std::string& reply) override;
   std::optional<Failure> encode(std::string_view data, std::string& wire) override;
 
  private:
+  std::optional<Failure> check_trust() const;
   Failure explain(int status) const;
   void take_output(std::string& wire);
 
+  const TlsContext& context_;
   Owned<SSL> ssl_;
   bool established_ = false;
 };
