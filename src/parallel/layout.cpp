@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -47,7 +48,31 @@ std::vector<int64_t> apportion(int64_t samples, const std::vector<double>& share
   return counts;
 }
 
+// In percent of the fastest, to three digits.
+std::vector<double> unless_equal(std::vector<double> speeds) {
+  constexpr double kMeasurementError = 0.1;
+  const auto [slowest, fastest] = std::ranges::minmax(speeds);
+  if (slowest >= (1 - kMeasurementError) * fastest) return {};
+  for (double& speed : speeds) speed = std::max(1.0, std::round(1000 * speed / fastest)) / 10;
+  return speeds;
+}
+
 }  // namespace
+
+Layout Layout::by_speed(const std::vector<double>& rank_speeds) const {
+  std::vector<double> by_replica(replicas());
+  std::vector<double> by_stage(pp);
+  for (int first = 0; first < ranks; first += tp) {
+    // Tensor-parallel ranks have equal work, and so wait for their slowest.
+    const double speed = std::ranges::min(std::span(rank_speeds).subspan(first, tp));
+    by_replica[replica_of(first)] += speed;
+    by_stage[stage_of(first)] += speed;
+  }
+  Layout layout = *this;
+  layout.shares = unless_equal(by_replica);
+  layout.stage_speeds = unless_equal(by_stage);
+  return layout;
+}
 
 void Layout::check() const {
   if (ranks % tp != 0) {

@@ -18,9 +18,14 @@ struct Layout {
   int shard_ranks = 0;         // size of a shard group; 0 means all replicas
   std::vector<double> shares;  // each replica's relative share of a batch; empty means equal
   int pp = 1;
+  std::vector<double> stage_speeds;  // relative, by pipeline stage; empty means equal
 
   // Throws InputError unless the numbers fit together.
   void check() const;
+
+  // This layout with the shares and the stage speeds that follow from each rank's speed. Speeds
+  // that differ by less than measurements do count as equal.
+  Layout by_speed(const std::vector<double>& rank_speeds) const;
 
   int stage_ranks() const { return ranks / pp; }
   int stage_of(int rank) const { return rank / stage_ranks(); }

@@ -1,7 +1,7 @@
 #include "planner/cost_model.h"
 
 #include <cmath>
-#include <set>
+#include <utility>
 
 #include "comm/packing.h"
 #include "parallel/pipeline/depth_tuner.h"
@@ -26,9 +26,10 @@ constexpr double kOverlappedShare = 0.6;         // of a tensor-parallel layer's
 // Covers what the model leaves out: padding, step statistics and the gradients of replicated norms.
 constexpr double kUncountedBytes = 1.01;
 
+// For the ranks of one replica.
 class CostModel {
  public:
-  CostModel(const Job& job, const Machines& machines)
+  CostModel(const Job& job, const Machines& machines, int replica)
       : job_(job),
         parallel_(job.parallel),
         batch_(job.batch),
@@ -36,12 +37,13 @@ class CostModel {
         layout_(job.parallel.layout),
         machines_(machines),
         placement_(job.parallel.placement),
+        replica_(replica),
         weights_(model_.weights(job.model.lora, layout_.tp)) {
     for (const Unit& unit : joined(weights_->units())) sizes_.push_back(UnitSize::of(unit, job));
-    const std::vector<Interval> slots = layout_.slots(batch_.size, batch_.micro_batch, 0);
+    const std::vector<Interval> slots = layout_.slots(batch_.size, batch_.micro_batch, replica);
     slots_ = std::ssize(slots);
-    tokens_ =
-        static_cast<double>(slots.back().start + slots.back().length) * batch_.seq_len / slots_;
+    const int64_t samples = slots.back().start + slots.back().length - slots.front().start;
+    tokens_ = std::max(1.0, static_cast<double>(samples) * batch_.seq_len / slots_);
   }
 
   CostEstimate run() const {
@@ -55,18 +57,21 @@ class CostModel {
     double sent = 0;
     double most_sent = 0;
     double tail = 0;
-    // Stages between these are like the second.
-    for (const int stage : std::set{0, std::min(1, layout_.pp - 1), layout_.pp - 1}) {
+    for (int stage = 0; stage < layout_.pp; ++stage) {
+      // On equal machines, the stages between the second and the last are like the second.
+      if (machines_.unequal.empty() && stage > 1 && stage + 1 < layout_.pp) continue;
+      const auto [room, flops] = machine_of(stage);
       const std::vector<int> units = units_of(stage);
-      const CostEstimate own = memory(stage, in_flight(stage, offsets), units, simulated);
-      if (own.peak_bytes() > worst.peak_bytes()) worst = own;
+      CostEstimate own = memory(stage, in_flight(stage, offsets), units, simulated);
+      own.room_bytes = room;
+      if (own.fullness() > worst.fullness()) worst = own;
       const double own_sent = bytes_per_step(layout_, traffic(units, simulated));
       sent = std::max(sent, own_sent);
       most_sent = std::max(most_sent, own_sent + first_step_surplus(units, simulated));
-      double seconds = machines_.gpus ? 0 : own_sent * kFlopsPerSentByte / machines_.flops;
+      double seconds = machines_.gpus ? 0 : own_sent * kFlopsPerSentByte / flops;
       for (const int unit : units) {
         seconds += sizes_[unit].trainable_values / layout_.shards() *
-                   kUpdateFlops[machines_.gpus ? 1 : 0] / machines_.flops;
+                   kUpdateFlops[machines_.gpus ? 1 : 0] / flops;
         if (parallel_.is_pipelined())
           seconds += simulator.units[unit].gather + simulator.units[unit].reduce_scatter +
                      simulator.units[unit].all_reduce;
@@ -80,6 +85,16 @@ class CostModel {
   }
 
  private:
+  // The least of the tensor-parallel ranks that run a stage.
+  Machines::Rank machine_of(int stage) const {
+    Machines::Rank least{INFINITY, INFINITY};
+    for (const int rank : layout_.tp_group(stage * layout_.stage_ranks() + replica_ * layout_.tp)) {
+      least.memory_bytes = std::min(least.memory_bytes, machines_.of(rank).memory_bytes);
+      least.flops = std::min(least.flops, machines_.of(rank).flops);
+    }
+    return least;
+  }
+
   double value_bytes() const { return job_.model.dtype == at::kBFloat16 ? 2 : 4; }
 
   // Counts all that comes before the first layer as the embedding.
@@ -154,12 +169,17 @@ class CostModel {
     return (inputs + heads + mlp + scores) * value_bytes();
   }
 
-  // Micro-batches whose activations a stage holds at once.
-  int64_t in_flight(int stage, const std::vector<int64_t>& offsets) const {
-    if (stage + placement_.first_stage == 0) return 1;
-    return std::min(slots_, offsets.empty()
-                                ? placement_.topology.stages + 1
-                                : offsets[offsets.size() - 1 - stage] - offsets[stage] + 1);
+  // Micro-batches whose activations a stage holds at once, as a mean over its layers. The first
+  // stage holds only one of its last chunk.
+  double in_flight(int stage, const std::vector<int64_t>& offsets) const {
+    const auto count = static_cast<double>(std::min(
+        slots_, offsets.empty() ? placement_.topology.stages + 1
+                                : offsets[offsets.size() - 1 - stage] - offsets[stage] + 1));
+    if (stage + placement_.first_stage > 0) return count;
+    if (offsets.empty()) return 1;
+    const auto front = static_cast<double>(placement_.layers.front().length);
+    return 1 + (count - 1) * front /
+                   std::max(1.0, front + static_cast<double>(placement_.layers.back().length));
   }
 
   double activation_bytes(int stage, double in_flight, const std::vector<int>& units) const {
@@ -191,7 +211,7 @@ class CostModel {
     own.transient_bytes += (layout_.replicas() > 1 ? 2 : 1) * largest;
   }
 
-  CostEstimate memory(int stage, int64_t in_flight, const std::vector<int>& units,
+  CostEstimate memory(int stage, double in_flight, const std::vector<int>& units,
                       const StepSimulator::Outcome& simulated) const {
     UnitSize all;
     double largest = 0;  // in trainable values
@@ -234,7 +254,7 @@ class CostModel {
   // The time of some compute that also transfers hidden states among the tensor-parallel ranks.
   double tensor_parallel_seconds(double flops, int transfers_of_hidden) const {
     const double compute = (layout_.tp > 1 ? kTensorParallelSlowdown : 1) * flops * tokens_ /
-                           (kMatmulEfficiency * machines_.flops);
+                           (kMatmulEfficiency * flops_);
     const double transfers =
         transfers_of_hidden * transfer_seconds(hidden_wire_bytes(), layout_.tp_group(0));
     return compute + std::max(transfers - kOverlappedShare * compute, transfers / 4);
@@ -263,8 +283,7 @@ class CostModel {
                                   ? tensor_parallel_seconds(passes * matmul_flops + 2.5 * attention,
                                                             keeps_inputs() ? 4 : 6)
                                   : 0;
-      const double decode =
-          size.quantized_values * kDecodeFlops[machines_.gpus ? 1 : 0] / machines_.flops;
+      const double decode = size.quantized_values * kDecodeFlops[machines_.gpus ? 1 : 0] / flops_;
       simulator.units.push_back(
           {std::llround(size.gathered_bytes), decode + forward,
            decode + backward + (parallel_.recompute || !is_block(unit) ? forward : 0),
@@ -289,9 +308,11 @@ class CostModel {
     for (int phase = 0; phase < topology.phases(); ++phase) {
       const StepSimulator::Unit& block = simulator.units[1];
       const int64_t layers = placement_.layers[topology.chunk_of(phase)].length;
+      const double seconds =
+          layers * (topology.is_backward(phase) ? block.backward : block.forward) +
+          (phase + 1 == topology.chunks() ? simulator.head_forward : 0);
       costs.compute.push_back(
-          micros(layers * (topology.is_backward(phase) ? block.backward : block.forward) +
-                 (phase + 1 == topology.chunks() ? simulator.head_forward : 0)));
+          micros(seconds * flops_ / machine_of(topology.stage_of(phase)).flops));
       costs.transit.push_back(phase + 1 == topology.chunks()
                                   ? 0
                                   : micros(hop_seconds + (crosses ? machines_.latency : 0)));
@@ -320,6 +341,8 @@ class CostModel {
   const Layout& layout_;
   const Machines& machines_;
   const Placement& placement_;
+  int replica_;
+  double flops_ = machine_of(0).flops;      // at which the simulator's units run
   StoragePolicy policy_ = policy_of(job_);  // of trainable weights
   Wire activation_wire_ = parallel_.wire(TensorKind::kActivations);
   std::unique_ptr<ModelWeights> weights_;
@@ -331,7 +354,16 @@ class CostModel {
 }  // namespace
 
 CostEstimate estimate_cost(const Job& job, const Machines& machines) {
-  return CostModel(job, machines).run();
+  CostEstimate all = CostModel(job, machines, 0).run();
+  for (int replica = 1; !machines.unequal.empty() && replica < job.parallel.layout.replicas();
+       ++replica) {
+    CostEstimate other = CostModel(job, machines, replica).run();
+    if (other.fullness() > all.fullness()) std::swap(all, other);
+    all.sent_bytes = std::max(all.sent_bytes, other.sent_bytes);
+    all.most_sent_bytes = std::max(all.most_sent_bytes, other.most_sent_bytes);
+    all.seconds = std::max(all.seconds, other.seconds);
+  }
+  return all;
 }
 
 }  // namespace farspan

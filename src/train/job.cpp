@@ -32,9 +32,12 @@ Placement place_layers(const ModelFacts& model, const Layout& layout,
   // Matmul work is proportional to the number of weights, which are counted per hidden feature.
   const LayerWidths& widths = model.widths;
   const int64_t layer = 2 * (widths.queries + widths.keys) + 3 * widths.mlp;
-  return place_stages(
-      {{0, model.num_layers}, static_cast<double>(model.vocab_size) / layer, layout.pp, counts},
-      layout, split);
+  return place_stages({.layers = {0, model.num_layers},
+                       .head_cost = static_cast<double>(model.vocab_size) / layer,
+                       .stages = layout.pp,
+                       .counts = counts,
+                       .speeds = layout.stage_speeds},
+                      layout, split);
 }
 
 void check_division(const Job& job) {

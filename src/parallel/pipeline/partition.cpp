@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <ranges>
 #include <utility>
 
 #include "base/error.h"
@@ -43,6 +44,18 @@ Counts balance(int64_t layers, int stages, double extra) {
   return counts;
 }
 
+// The same for stages of unequal speed. Each layer goes to the stage that would finish it first.
+Counts balance_by_speed(const LayerPlan& plan, double extra) {
+  Counts counts(plan.stages, 1);
+  if (plan.has_ends) counts[0] = 0;
+  const auto finish_time = [&](int stage) {
+    return (static_cast<double>(counts[stage] + 1) + (stage == 0 ? extra : 0)) / plan.speeds[stage];
+  };
+  while (total_of(counts) < plan.layers.length)
+    ++counts[std::ranges::min(std::views::iota(0, plan.stages), {}, finish_time)];
+  return counts;
+}
+
 Counts balanced_counts(const LayerPlan& plan) {
   const int64_t needed = plan.has_ends ? plan.stages - 1 : plan.stages;
   if (plan.layers.length < needed) {
@@ -50,10 +63,13 @@ Counts balanced_counts(const LayerPlan& plan) {
                      plan.stages, needed, plan.layers.length,
                      plan.has_ends && !plan.tail ? "" : ", or change --edge-layers");
   }
-  if (!plan.has_ends) return evenly(plan.layers.length, plan.stages);
+  const bool is_even = plan.speeds.empty();
+  if (!plan.has_ends)
+    return is_even ? evenly(plan.layers.length, plan.stages) : balance_by_speed(plan, 0);
   const int64_t tail = plan.tail ? plan.tail->length : 0;
+  const double extra = plan.head_cost + static_cast<double>(tail);
   Counts counts =
-      balance(plan.layers.length, plan.stages, plan.head_cost + static_cast<double>(tail));
+      is_even ? balance(plan.layers.length, plan.stages, extra) : balance_by_speed(plan, extra);
   if (plan.tail) {
     counts.push_back(tail);
   } else if (plan.stages > 1) {

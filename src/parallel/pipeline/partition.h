@@ -17,6 +17,7 @@ struct LayerPlan {
   bool has_ends = true;  // the site's first stage has the embedding and the head
   // The model's last layers, where other stages lie between `layers` and them.
   std::optional<Interval> tail;
+  std::vector<double> speeds;  // relative, by stage; empty means equal
 
   // The layers of each chunk: one chunk for each stage, and then the last chunk of the U, if the
   // site has it. Throws InputError if the numbers do not fit.
