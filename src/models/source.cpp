@@ -111,8 +111,7 @@ bool ModelSource::has_weights() const {
   return !weights.tensors.empty() || std::ranges::any_of(overlays, &Overlay::is_whole);
 }
 
-uint64_t ModelSource::fingerprint() const {
-  uint64_t hash = base().fingerprint();
+uint64_t ModelSource::hash_weights(uint64_t hash) const {
   for (const auto& [name, location] : weights.tensors) hash = StoredTensor{location}.sample(hash);
   for (const Overlay& overlay : overlays) {
     if (!overlay.is_trained)

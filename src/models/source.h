@@ -65,7 +65,9 @@ struct ModelSource {
   }
 
   // A hash of the base model's config, of bytes sampled from every tensor, and of merged overlays.
-  uint64_t fingerprint() const;
+  uint64_t fingerprint() const { return hash_weights(base().fingerprint()); }
+  // The same without the config, so that it is equal in both engines.
+  uint64_t hash_weights(uint64_t hash = 0) const;
 
   // Writes the initial values of a region of a weight, or of a LoRA adapter, into flat `values`.
   // They do not depend on the layout.

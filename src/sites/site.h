@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <string>
@@ -12,6 +13,7 @@
 #include "parallel/pipeline/gateway.h"
 #include "parallel/pipeline/step_plan.h"
 #include "sites/step_statistics.h"
+#include "sites/synchronizer.h"
 
 namespace farspan {
 
@@ -35,13 +37,15 @@ enum class SaveMode : uint8_t {
   kHalves,  // see Note [Halves]
   // The other site runs the first release, which saves only by step count and on a stop signal.
   kHalvesByStep,
+  kAtCoordinator,  // a member of a star saves nothing itself
 };
 
 // Each rank's name in a trace, with its Trace::text().
 using RankTraces = std::vector<std::pair<std::string, std::string>>;
 
 // Everything in training that depends on whether the job spans sites. This class is a job at one
-// site; sites/split_site.h has the edge and the cloud. Training never asks which of them it has.
+// site; sites/split_site.h has the edge and the cloud, and sites/star/member.h one site of many.
+// Training never asks which of them it has.
 //
 // From resume() on, the methods are collective, and across sites they may throw PeerLost.
 class Site {
@@ -57,6 +61,16 @@ class Site {
   virtual SaveMode save_mode() const { return SaveMode::kWhole; }
   // Null unless the edge keeps a copy of the cloud's checkpoints.
   virtual Mirror* mirror() const { return nullptr; }
+
+  // Sites with different samples must not drop the same values of them.
+  virtual uint64_t dropout_seed(uint64_t seed) const { return seed; }
+
+  // Null unless other sites train copies of `model` on data of their own. The transfers count in
+  // the statistics of `codecs`, which are by TensorKind. It must not outlive this, or the model.
+  virtual std::unique_ptr<Synchronizer> synchronizer(
+      ShardedModel& /*model*/, const std::array<CodecSpec, 3>& /*codecs*/) const {
+    return nullptr;
+  }
 
   // Loads the newest checkpoint from which the whole job can go on. It may add to `warnings`.
   virtual void resume(const Output& output, ResumingRun& run,

@@ -25,6 +25,10 @@ OrderedJson line_of(const StepMetrics& metrics) {
   OrderedJson fields{{"step", metrics.step}};
   for (const auto& [name, value] : fields_of(metrics)) fields[name] = json_number(value);
   if (metrics.skipped) fields["skipped"] = true;
+  for (const auto& [site, part] : metrics.sites) {
+    OrderedJson& own = fields["sites"][site] = {{"tokens", part.tokens}, {"steps", part.steps}};
+    if (part.is_refused) own["refused"] = true;
+  }
   return fields;
 }
 

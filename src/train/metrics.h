@@ -46,6 +46,14 @@ struct StepMetrics {
 
   std::optional<int64_t> in_flight;  // in a pipeline
 
+  // At a coordinator: what each site gave to the round, by name.
+  struct SitePart {
+    int64_t tokens = 0;
+    int64_t steps = 0;
+    bool is_refused = false;
+  };
+  std::map<std::string, SitePart> sites;
+
   // By field, for each wire that carried values; errors only if it quantizes.
   std::map<std::string, double> wire_bytes;
   std::map<std::string, double> wire_errors;

@@ -9,14 +9,13 @@
 #include "sites/paired_resume.h"
 #include "train/best_model.h"
 #include "train/completion.h"
+#include "train/divergence.h"
 #include "train/result.h"
 #include "train/run_saver.h"
 #include "train/start.h"
 
 namespace farspan {
 namespace {
-
-constexpr int kMostNonFiniteSteps = 10;
 
 // Thrown on every rank of the job, to leave an evaluation for a stop signal.
 struct StopRequest : std::exception {};
@@ -46,6 +45,11 @@ class Run {
       if (job_.run.traces) write_trace();
       return reached;
     });
+    if (!ending.finished && site_.save_mode() == SaveMode::kAtCoordinator) {
+      console_.say(
+          fmt::format("Left the run at step {}. The same command joins it again.", progress_.step));
+      return ending;
+    }
     if (!ending.finished) {
       console_.say(fmt::format("Stopped and saved at step {}. {}", progress_.step,
                                ending.signal != 0 ? "The same command goes on from there."
@@ -72,7 +76,7 @@ class Run {
   Ending saving_on_failure(RunSaver& saver, const std::function<Ending()>& work) {
     Rescue& rescue = *hooks_.rescue;
     // The first release would have no half to match one that is saved out of turn.
-    if (site_.save_mode() != SaveMode::kHalvesByStep)
+    if (site_.save_mode() == SaveMode::kWhole || site_.save_mode() == SaveMode::kHalves)
       rescue.arm(saver.writer(), mesh_, trainer_.optimizer().state(), trainer_.gradients());
     const auto disarm = c10::make_scope_exit([&] { rescue.disarm(); });
     try {
@@ -139,16 +143,18 @@ class Run {
   // A step is saved before it is evaluated, so the start that saved it may not have come that far.
   void redo_lost_evaluation() {
     const int64_t step = progress_.step;
-    if (!evaluates_at(step) ||
+    if (!evaluates_after(step - 1, step) ||
         !site_.any(job_.held_out && metrics_ && metrics_->lacks_held_out_loss(step)))
       return;
     if (const std::optional<double> loss = evaluate())
       console_.say(fmt::format("At step {}, the held-out loss is {:.4f}.", step, *loss));
   }
 
-  bool evaluates_at(int64_t step) const {
+  // Whether an evaluation is due on going from one step to a later one.
+  bool evaluates_after(int64_t before, int64_t step) const {
     const int64_t every = job_.run.eval_every;
-    return job_.run.evaluates && (step == job_.run.last_step || (every > 0 && step % every == 0));
+    return job_.run.evaluates &&
+           (step == job_.run.last_step || (every > 0 && step / every > before / every));
   }
 
   // Of the step that was logged last.
@@ -222,6 +228,7 @@ class Run {
     if (Progress after = next; job_.images.prefetch && step < job_.run.last_step)
       input.next_samples = take_samples(job_, after);
     StepOutcome outcome = trainer_.step(input);
+    next.step = outcome.metrics.step;
     if (!outcome.metrics.skipped) ++next.updates;
     if (const std::optional<PairMark> mark = std::exchange(pending_, std::nullopt))
       next.pair = {extend_history(mark->history, outcome.digest), mark->grad_norm,
@@ -244,10 +251,11 @@ class Run {
 
     bool due_by_step = false;
     while (progress_.step < job_.run.last_step) {
+      const int64_t before = progress_.step;
       StepOutcome outcome = take_step(saver.status());
       const int64_t step = progress_.step;
       const bool is_last = step == job_.run.last_step;
-      const bool evaluates = evaluates_at(step) && (is_last || !outcome.stops);
+      const bool evaluates = evaluates_after(before, step) && (is_last || !outcome.stops);
       if (!evaluates) observer_.on_step(outcome.metrics);
       check_divergence(outcome, saver, is_last);
 
@@ -297,13 +305,9 @@ class Run {
       }
       return;
     }
-    // At the last step, one bad batch is bad luck, but two mean that the model itself is broken.
-    if (++non_finite_steps_ >= (is_last ? std::min<int64_t>(2, step) : kMostNonFiniteSteps)) {
+    if (has_diverged(++non_finite_steps_, step, is_last)) {
       saver.wait();
-      throw Error(
-          "the gradient was not finite in the last {} steps, up to step {} ({}); the run "
-          "has diverged, so try a lower --lr",
-          non_finite_steps_, step, outcome.non_finite);
+      throw_diverged(non_finite_steps_, step, outcome.non_finite);
     }
     console_.warn(fmt::format("step {} is skipped: its gradient is not finite ({})", step,
                               outcome.non_finite));

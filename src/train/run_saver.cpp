@@ -31,7 +31,7 @@ RunSaver::RunSaver(const Job& job, const Output& output, const Site& site, Train
       saved_step_(saved_step) {}
 
 void RunSaver::begin(const Progress& progress) {
-  if (progress.step == 0) return;
+  if (progress.step == 0 || !saves_here()) return;
   if (progress.step > saved_step_) {
     saver_.save(trainer_.optimizer().state(), progress);
     note_save(progress.step);
@@ -68,6 +68,7 @@ void RunSaver::start(const Progress& progress, bool must_be_mirrored) {
 
 // A machine that is being taken away has only seconds, so no copy is awaited before the write.
 void RunSaver::save(const Progress& progress) {
+  if (!saves_here()) return;
   settle();
   if (progress.step > saved_step_) {
     saver_.save(trainer_.optimizer().state(), progress);

@@ -41,6 +41,7 @@ class RunSaver {
   const std::shared_ptr<const CheckpointWriter>& writer() const { return saver_.writer(); }
 
  private:
+  bool saves_here() const { return site_.save_mode() != SaveMode::kAtCoordinator; }
   bool saves_halves() const { return site_.save_mode() == SaveMode::kHalves; }
   void note_save(int64_t step);
   void confirm();

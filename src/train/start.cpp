@@ -18,25 +18,16 @@ class Starter final : public ResumingRun {
       : job_(job), output_(output), site_(site), trainer_(trainer) {}
 
   Start run() {
+    if (Synchronizer* synchronizer = trainer_.synchronizer()) return join(*synchronizer);
     check_room_for_checkpoint(output_, trainer_.model().mesh(), trainer_.optimizer().state(),
                               bytes_with_mirror(), job_.run.last_step, job_.run.keep_checkpoints);
     site_.resume(output_, *this, warnings_);
     trainer_.model().clear_gradients();
+    if (!resumed_) check_for_earlier_result();
     load_model(/*from_scratch=*/!resumed_);
-    // A cloud goes on after a refusal, so every rank must make it.
-    const std::optional<std::string> failure = attempt_together(
-        site_.ranks(), [&] { check_replicas_agree(job_.model.source, trainer_.model()); });
-    if (failure) throw InputError("{}", *failure);
 
     Progress progress = resumed_.value_or(Progress{.decay_steps = job_.run.last_step});
-    if (progress.step > job_.run.last_step) {
-      throw InputError(
-          "{} is at step {} already, past this run's last step, {}; raise --steps or --epochs, or "
-          "use farspan export",
-          job_.run.out.string(), progress.step, job_.run.last_step);
-    }
-    if (job_.update.schedule.decay_steps > 0)
-      progress.decay_steps = job_.update.schedule.decay_steps;
+    adjust_to_job(job_, progress);
     warn_of_schedule(progress);
     // These two happen only with --force-resume.
     if (!had_optimizer_state_ && job_.update.optimizer.kind != OptimizerSpec::Kind::kSgd)
@@ -153,19 +144,34 @@ class Starter final : public ResumingRun {
     }
   }
 
+  // The other sites wait for this one only once it has loaded the model.
+  Start join(Synchronizer& synchronizer) const {
+    load_model(/*from_scratch=*/true);
+    auto [progress, samples] = synchronizer.join(trainer_.optimizer().state());
+    if (progress.step == 0) check_for_earlier_result();
+    progress.decay_steps = job_.update.schedule.decay_steps;
+    const int64_t size = job_.data ? job_.data->size() : 1;
+    progress.epoch = samples / size;
+    progress.row = samples % size;
+    return {progress, progress.step, std::nullopt, warnings_};
+  }
+
+  // A cloud goes on after a refusal, so every rank must make it.
+  void refusing_together(const std::function<void()>& work) const {
+    if (const std::optional<std::string> failure = attempt_together(site_.ranks(), work))
+      throw InputError("{}", *failure);
+  }
+
+  void check_for_earlier_result() const {
+    refusing_together([&] {
+      if (output_.is_writer()) check_no_result(output_);
+    });
+  }
+
   // Checkpoints do not hold frozen weights.
   void load_model(bool from_scratch) const {
-    const Group& ranks = site_.ranks();
     site_.context().enter("load the model");
-    const std::optional<std::string> failure = attempt_together(ranks, [&] {
-      for (const fs::path& result : {output_.model(), output_.adapter()}) {
-        if (!from_scratch || !output_.is_writer() || !fs::exists(result) || fs::is_empty(result))
-          continue;
-        throw InputError(
-            "{} exists, and there is no checkpoint to go on from; move it away, or choose another "
-            "--out",
-            result.string());
-      }
+    refusing_together([&] {
       std::vector<Slice> slices = trainer_.model().slices();
       if (from_scratch) {
         for (const StatePart& part : trainer_.optimizer().state()) part.values.zero();
@@ -174,7 +180,7 @@ class Starter final : public ResumingRun {
       }
       job_.model.source.fill(slices, job_.run.seed, *site_.context().activity());
     });
-    if (failure) throw InputError("{}", *failure);
+    refusing_together([&] { check_replicas_agree(job_.model.source, trainer_.model()); });
   }
 
   const Job& job_;
@@ -190,6 +196,26 @@ class Starter final : public ResumingRun {
 };
 
 }  // namespace
+
+void check_no_result(const Output& output) {
+  for (const fs::path& result : {output.model(), output.adapter()}) {
+    if (!fs::exists(result) || fs::is_empty(result)) continue;
+    throw InputError(
+        "{} exists, and there is no checkpoint to go on from; move it away, or choose another "
+        "--out",
+        result.string());
+  }
+}
+
+void adjust_to_job(const Job& job, Progress& progress) {
+  if (progress.step > job.run.last_step) {
+    throw InputError(
+        "{} is at step {} already, past this run's last step, {}; raise --steps or --epochs, or "
+        "use farspan export",
+        job.run.out.string(), progress.step, job.run.last_step);
+  }
+  if (job.update.schedule.decay_steps > 0) progress.decay_steps = job.update.schedule.decay_steps;
+}
 
 Start find_start(const Job& job, const Output& output, const Site& site, Trainer& trainer) {
   return Starter(job, output, site, trainer).run();

@@ -17,6 +17,12 @@ struct Start {
   std::vector<std::string> warnings;
 };
 
+// For a run that starts at step 0. Throws InputError if it would replace an earlier run's model.
+void check_no_result(const Output& output);
+
+// Takes the job's --decay-steps, if it has any. Throws InputError if `progress` is past its end.
+void adjust_to_job(const Job& job, Progress& progress);
+
 // Collective; may throw PeerLost. Gives the trainer its values: those of the newest checkpoint
 // that every site can read, or else the model's own. Throws InputError, with nothing overwritten,
 // if the run cannot go on from what the output folder holds.

@@ -33,12 +33,12 @@ StorageSpec checked_storage(const Job& job, c10::Device device) {
   return storage;
 }
 
-std::unique_ptr<CausalLm> make_stage(const Job& job, TensorParallelGroup& group,
-                                     c10::Device device) {
+std::unique_ptr<CausalLm> make_stage(const Job& job, TensorParallelGroup& group, const Site& site) {
+  const c10::Device device = site.context().device();
   return job.model.architecture().make_stage(job.model.lora, group,
                                              {.options = at::dtype(job.model.dtype).device(device),
                                               .recompute = job.parallel.recompute,
-                                              .seed = job.run.seed,
+                                              .seed = site.dropout_seed(job.run.seed),
                                               .is_split = job.parallel.is_pipelined()});
 }
 
@@ -72,7 +72,7 @@ Trainer::Trainer(const Job& job, const Mesh& mesh, const Site& site)
                               .keep_inputs = job.parallel.keep_inputs || job.parallel.recompute,
                               .round_tokens = job.parallel.sizes.round_tokens,
                               .logit_tokens = job.parallel.sizes.logit_tokens}),
-      stage_(make_stage(job, tensor_parallel_, mesh.context.device())),
+      stage_(make_stage(job, tensor_parallel_, site)),
       model_(stage_->units(
                  job.parallel.placement.chunks_of(job.parallel.layout.stage_of(mesh.world.rank()))),
              {.zero = job.parallel.layout.zero,
@@ -86,11 +86,14 @@ Trainer::Trainer(const Job& job, const Mesh& mesh, const Site& site)
               .order_check = OrderCheck::kOncePerStep,
               .cadence = job.parallel.is_pipelined() ? Cadence::kPerStep : Cadence::kPerMicroBatch,
               // Only the GPU knows when NCCL has finished, so no update can be deferred until then.
-              .splits_all_reduce = !job.parallel.is_pipelined() && !mesh.dp.is_nccl_backed(),
+              // A coordinator needs the whole gradient before the step ends.
+              .splits_all_reduce = !job.parallel.is_pipelined() && !mesh.dp.is_nccl_backed() &&
+                                   site.save_mode() != SaveMode::kAtCoordinator,
               .posts_ahead = job.parallel.overlap},
              mesh),
       optimizer_(model_, job.update.optimizer),
-      executor_(*stage_, model_, executor_spec()) {}
+      executor_(*stage_, model_, executor_spec()),
+      synchronizer_(site.synchronizer(model_, codecs_)) {}
 
 ExecutorSpec Trainer::executor_spec() const {
   const c10::Device device = mesh_.context.device();
@@ -112,10 +115,13 @@ StepOutcome Trainer::step(const StepInput& input) {
   const Batch batch = load_batch(job_.data, input.samples);
   prefetch_images(batch, input.next_samples);
   const auto waiting = waiting_if_on_nccl(mesh_);
+  if (synchronizer_)
+    synchronizer_->begin_step(std::ssize(input.samples), batch.supervised_tokens());
   const Pass pass = run_pass(StepPlan::Kind::kTraining, batch, mean_scale(batch));
   const Totals totals = reduce_statistics(input, batch, pass);
   StepOutcome outcome = assess(input, batch, pass, totals);
   update_weights(input, outcome.metrics);
+  if (synchronizer_) outcome.metrics.step = synchronizer_->end_step(input.step);
 
   outcome.metrics.seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -149,7 +155,9 @@ Trainer::Pass Trainer::run_pass(StepPlan::Kind kind, const Batch& batch, double 
 Trainer::Totals Trainer::reduce_statistics(const StepInput& input, const Batch& batch,
                                            const Pass& pass) {
   const double norm_type = job_.update.norm_type;
-  const double norm = local_norm(model_, norm_type);
+  const auto pooled =
+      synchronizer_ ? synchronizer_->pool_gradients(local_loss(pass)) : std::nullopt;
+  const double norm = pooled ? 0 : local_norm(model_, norm_type);
   StepStatistics own = take_costs();
   own.grad_norm = norm;
   own.loss = local_loss(pass);
@@ -164,6 +172,10 @@ Trainer::Totals Trainer::reduce_statistics(const StepInput& input, const Batch& 
   Totals totals{.site = combine_over_ranks(model_, std::move(own), norm_type)};
   if (input.on_gradient) input.on_gradient(totals.site);
   totals.job = site_.combine_over_sites(totals.site, norm_type);
+  if (pooled) {
+    totals.job.grad_norm = pooled->norm;
+    totals.job.supervised = pooled->supervised ? 1 : 0;
+  }
 
   executor_.tuner().update(totals.job.pipeline);
   return totals;
@@ -325,6 +337,7 @@ std::string Trainer::find_non_finite() const {
     ranks.push_back(static_cast<int>(rank));
   }
   if (!names.empty()) return show_by_rank(names, ranks);
+  if (synchronizer_) return "every rank's is finite at this site; see the coordinator's log";
   return job_.parallel.placement.has_remote_stages()
              ? "every rank's is finite at this site; see the other site's log"
              : "each rank's is finite, but their sum or its norm overflows";

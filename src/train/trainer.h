@@ -40,7 +40,8 @@ struct StepInput {
   std::vector<int64_t> next_samples;  // of the step after this one, whose images are decoded ahead
 };
 
-// It is the same on every rank of a site, except for the step's time.
+// It is the same on every rank of a site, except for the step's time. A slow site of a star may
+// have skipped ahead, so the step in its metrics may be a later one than was asked for.
 struct StepOutcome {
   StepMetrics metrics;
   int signal = 0;          // a stop signal that any rank of this site has had
@@ -88,6 +89,8 @@ class Trainer {
   void reset_costs() { take_costs(); }
 
   Stage& stage() { return *stage_; }
+  // Null unless the site is one of many with data.
+  Synchronizer* synchronizer() { return synchronizer_.get(); }
   ShardedModel& model() { return model_; }
   const Optimizer& optimizer() const { return optimizer_; }
   StateBytes state_bytes() const;
@@ -131,6 +134,7 @@ class Trainer {
   ShardedModel model_;
   Optimizer optimizer_;
   Executor executor_;
+  std::unique_ptr<Synchronizer> synchronizer_;
 };
 
 }  // namespace farspan

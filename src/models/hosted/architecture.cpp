@@ -25,13 +25,6 @@ void erase_incidental(nlohmann::json& fields) {
   }
 }
 
-// The file's own keys are hashed, so that the defaults of a newer transformers change nothing.
-uint64_t hash_config(const std::string& config) {
-  nlohmann::json fields = nlohmann::json::parse(config);
-  erase_incidental(fields);
-  return hash_text(fields.dump(), hash_text("transformers"));
-}
-
 class HostedArchitecture final : public Architecture {
  public:
   HostedArchitecture(ModelLibrary library, std::string file, uint64_t fingerprint,
@@ -106,6 +99,13 @@ class HostedArchitecture final : public Architecture {
 };
 
 }  // namespace
+
+// The file's own keys are hashed, so that the defaults of a newer transformers change nothing.
+uint64_t hash_config(const std::string& config) {
+  nlohmann::json fields = nlohmann::json::parse(config);
+  erase_incidental(fields);
+  return hash_text(fields.dump(), hash_text("transformers"));
+}
 
 std::shared_ptr<const Architecture> hosted_architecture(const ModelLibrary& library,
                                                         const std::string& config,

@@ -11,4 +11,7 @@ std::shared_ptr<const Architecture> hosted_architecture(const ModelLibrary& libr
                                                         const std::string& file,
                                                         const TensorShapes& stored);
 
+// Of the text of a config.json, without what has no bearing on the mathematics.
+uint64_t hash_config(const std::string& config);
+
 }  // namespace farspan

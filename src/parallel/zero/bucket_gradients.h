@@ -37,6 +37,7 @@ class BucketGradients {
   void start_reduce(const Submit& submit, bool last);
   // Starts the second half of a split all-reduce, if this bucket has one.
   void start_gather(const Submit& submit);
+  const Work& reduction() const { return reduce_; }
   bool are_reducing() const { return !reduce_.done(); }
   void await();
   void clear();

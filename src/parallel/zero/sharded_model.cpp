@@ -328,6 +328,8 @@ void ShardedModel::reduce_ready_buckets(bool everything) {
     }
     state.reduced = true;
     state.bucket->gradients().start_reduce(submit_, phase_ != Phase::kBackward);
+    if (last && on_reduction_)
+      on_reduction_(state.bucket->slices(), state.bucket->gradients().reduction());
     if (!policy_.keeps_whole_gradient) limit_unreduced_gradients(state);
   }
 }

@@ -95,6 +95,12 @@ class ShardedModel final : private BackwardObserver {
   // Waits for every collective and frees the gathered weights, as the last backward does.
   void wait_and_reshard();
 
+  // From now on, `observer` is given each bucket's slices as the step's last reduction of it
+  // starts. When the work is done they hold their gradients, unless they have tensor-parallel
+  // copies or the all-reduce is split.
+  using ReductionObserver = std::function<void(const std::vector<Slice>&, const Work&)>;
+  void observe_reductions(ReductionObserver observer) { on_reduction_ = std::move(observer); }
+
   // Call this once the norm has been taken from the slices; see Note [Split all-reduce].
   void start_gradient_gathers();
   // The next forward finishes an update that is started here.
@@ -182,6 +188,7 @@ class ShardedModel final : private BackwardObserver {
   LeadLimit lead_;
 
   BackwardObserver* observer_ = this;
+  ReductionObserver on_reduction_;
   Submit submit_;
   std::shared_ptr<CommWorker> worker_;
 };
