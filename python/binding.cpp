@@ -225,7 +225,7 @@ PYBIND11_MODULE(_core, module) {
       }
       rows.append(pybind11::make_tuple(option.name, option.value, option.section, option.help,
                                        option.is_switch() ? "" : option.show({}), commands,
-                                       option.is_sent_to_cloud(),
+                                       option.is_sent_to_cloud(), option.is_sent_to_sites(),
                                        option.scope == farspan::Scope::kMathematics));
     }
     return rows;

@@ -19,6 +19,7 @@ INTRODUCTION = """\
 | Note | Meaning |
 |---|---|
 | edge | The edge sends it to its cloud, so `farspan cloud` does not take it. |
+| shared | A coordinator sets it for all its sites, which may leave it out. |
 | resume | It decides the result, so a [resumed run](checkpoints.md) must keep it. |
 """
 OTHER_COMMANDS = ("export", "report", "keygen", "doctor")
@@ -30,10 +31,10 @@ def cell(text: str) -> str:
 
 def tables() -> str:
     sections: dict[str, list[str]] = {}
-    for name, form, section, text, default, commands, sent, fixed in _core.option_table():
+    for name, form, section, text, default, commands, sent, shared, fixed in _core.option_table():
         meaning, _, computed = text.partition(" (default: ")
         flag = f"--{name} {form}".strip().replace("|", r"\|")
-        notes = ["edge"] * sent + ["resume"] * fixed
+        notes = ["edge"] * sent + ["shared"] * shared + ["resume"] * fixed
         cells = [
             f"`{flag}`",
             cell(meaning),

@@ -67,8 +67,10 @@ std::string advice_on_waiting(const Job& job) {
   }
   if (layout.zero >= 2) return "--zero 1 would send less, if it fits in memory";
   if (gradients != Wire::kInt4)
-    return "--grad-wire int4 or a larger --batch would help, or --shares if the ranks are unequal";
-  return "a larger --batch would spread the same bytes over more work; use --shares if the ranks "
+    return "--grad-wire int4 or a larger --batch would help, or --shares auto if the ranks are "
+           "unequal";
+  return "a larger --batch would spread the same bytes over more work; use --shares auto if the "
+         "ranks "
          "are unequal";
 }
 

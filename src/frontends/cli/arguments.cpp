@@ -41,10 +41,12 @@ void add_words(const toml::node& node, const std::string& where, std::vector<std
 
 [[noreturn]] void refuse_other_commands(const std::string& what, Command command) {
   const std::string_view name = command_name(command);
-  throw InputError("{} is not for farspan {}{}", what, name,
-                   command == Command::kCloud
-                       ? ", which gets the job's settings from the edge and takes no data"
-                       : fmt::format("; see farspan {} --help", name));
+  std::string reason = fmt::format("; see farspan {} --help", name);
+  if (command == Command::kCloud)
+    reason = ", which gets the job's settings from the edge and takes no data";
+  if (command == Command::kCoordinator)
+    reason.insert(0, ", since each site has its own data, batch and layout");
+  throw InputError("{} is not for farspan {}{}", what, name, reason);
 }
 
 void read_config(const std::string& path, Options& options) {
@@ -153,10 +155,28 @@ void declare_tools(CLI::App& program, Invocation& invocation) {
   Options& options = invocation.options;
   program.add_subcommand("doctor", "Check this machine: PyTorch, GPUs, kernels and a short run");
 
-  CLI::App& keygen = *program.add_subcommand("keygen", "Make the keys of an edge and its cloud");
-  keygen.add_option("--out", options.out, "The folder for edge.pem and cloud.pem")
+  CLI::App& keygen = *program.add_subcommand(
+      "keygen", "Make the keys of an edge and its cloud, or of a coordinator and its sites");
+  keygen.add_option("--out", options.out, "The folder for the key files")
       ->required()
       ->type_name("DIR");
+  keygen
+      .add_option("--sites", invocation.keys.added,
+                  "Write NAME.pem for each site, and make coordinator.pem or add them to it "
+                  "(default: write edge.pem and cloud.pem)")
+      ->delimiter(',')
+      ->type_name("NAME,...");
+  keygen
+      .add_option("--withdraw", invocation.keys.withdrawn,
+                  "Take these sites out of coordinator.pem; a running coordinator drops them")
+      ->delimiter(',')
+      ->type_name("NAME,...");
+  keygen
+      .add_option(
+          "--days", invocation.keys.days,
+          "The new keys expire after this many days, except a coordinator's (default: never)")
+      ->check(CLI::Range(1e-5, 36500.0).description(""))
+      ->type_name("N");
 
   CLI::App& convert = *program.add_subcommand(
       "export", "Write a checkpoint as a Hugging Face folder or a peft adapter");
@@ -198,9 +218,11 @@ Invocation parse_arguments(const std::vector<std::string>& arguments) {
   for (const auto& [name, help] :
        {std::pair{"train", "Train or fine-tune a model"},
         {"cloud", "Run the middle layers of the model for an edge"},
+        {"coordinator", "Join many sites, each with its own data, in training one model"},
         {"eval", "Measure a model's loss and perplexity on some data"},
         {"generate", "Continue a prompt, or chat"},
         {"inspect", "Show samples as the model will see them, with the loss mask"},
+        {"audit", "Measure how much of the data a cloud could recover from an edge's activations"},
         {"plan", "Predict which parallel layout is fastest on some machines"}}) {
     declare_all(*program.add_subcommand(name, help), config);
   }

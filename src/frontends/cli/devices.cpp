@@ -26,6 +26,7 @@ void check_bf16_matmul(c10::Device device) {
 }  // namespace
 
 void resolve_device(Options& options) {
+  if (options.command == Command::kCoordinator) options.device = "cpu";
   // A plan may be for GPUs that are elsewhere.
   if (options.device == "cpu" || (options.device == "cuda" && options.command == Command::kPlan))
     return;

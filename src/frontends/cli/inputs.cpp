@@ -103,7 +103,7 @@ JobInputs prepare_inputs(const Options& options, int ranks, Host& host, Console&
   activity.enter("read the model's files");
   const ModelNeeds needs{.weights = options.command != Command::kInspect, .tp = layout.tp};
   JobInputs inputs = make_inputs(options, layout, model_of(options, needs, host));
-  if (options.command == Command::kCloud) return inputs;
+  if (!options.listen.empty()) return inputs;
   // Nor should a job that cannot run cost the preparation of its data.
   const auto check_job = [&] {
     const Job job = resolve_job(inputs);
@@ -114,7 +114,7 @@ JobInputs prepare_inputs(const Options& options, int ranks, Host& host, Console&
   check_job();
   // The summary of a training run says so.
   if (const auto warning = warn_of_missing_weights(options, inputs.model);
-      warning && options.command == Command::kEval)
+      warning && (options.command == Command::kEval || options.command == Command::kAudit))
     inputs.warnings.push_back(*warning);
 
   activity.enter("prepare the data");

@@ -22,10 +22,16 @@ void choose_wires(Options& options, const Layout& layout, std::vector<std::strin
                           const char* needs) {
     const std::string_view implied = wire_name(wire_for(options.wire, kind));
     if (wire.empty()) wire = implied;
-    if (wire != implied && wire != "exact" && !has_effect) {
+    if (wire != implied && wire != "exact" && !has_effect &&
+        options.command != Command::kCoordinator) {
       warnings.push_back(fmt::format("{} {} has no effect without {}", flag, wire, needs));
     }
   };
+  if (!options.join.empty() && layout.ranks == 1 && options.wire != "exact") {
+    warnings.emplace_back(
+        "--wire is for the ranks of one site, and has no effect here; the coordinator chooses the "
+        "wire between the sites");
+  }
   choose(options.grad_wire, "--grad-wire", TensorKind::kGradients, layout.replicas() > 1,
          "a second replica");
   choose(options.weight_wire, "--weight-wire", TensorKind::kWeights, layout.shards() > 1,
@@ -36,7 +42,9 @@ void choose_wires(Options& options, const Layout& layout, std::vector<std::strin
         "keep; choose --zero 1 or 2, or --weight-wire int8");
   }
   choose(options.activation_wire, "--activation-wire", TensorKind::kActivations,
-         layout.tp > 1 || layout.pp > 1 || !options.cloud.empty(), "--tp, --pp or --cloud");
+         layout.tp > 1 || layout.pp > 1 || !options.cloud.empty() ||
+             options.command == Command::kAudit,
+         "--tp, --pp or --cloud");
 }
 
 // A pipeline counts samples, because it needs enough micro-batches to fill it however short they
@@ -90,17 +98,20 @@ void warn_of_fleeting_base(const Options& options, const ModelSource& model,
                   base.string()));
 }
 
-void check_site_options(const Options& options, bool cloud) {
-  const bool has_peer = cloud || !options.cloud.empty();
-  if (has_peer && options.key.empty()) {
-    throw InputError("--key is required between two sites; make a pair with farspan keygen");
-  }
-  if (!has_peer && (!options.key.empty() || !options.edge_layers.empty())) {
-    throw InputError("{} needs --cloud", options.key.empty() ? "--edge-layers" : "--key");
-  }
-  if (options.mirror_cloud && (!has_peer || options.no_mirror_cloud))
+void check_site_options(const Options& options) {
+  const bool is_edge = !options.cloud.empty();
+  const bool dials = is_edge || !options.join.empty();
+  if (is_edge && !options.join.empty())
+    throw InputError("--cloud and --join cannot be combined: a site of many holds the whole model");
+  if ((dials || !options.listen.empty()) && options.key.empty())
+    throw InputError("--key is required between two sites; make the keys with farspan keygen");
+  if (!dials && options.listen.empty() && (!options.key.empty() || !options.proxy.empty()))
+    throw InputError("{} needs --cloud or --join", options.key.empty() ? "--proxy" : "--key");
+  if (!is_edge && !options.edge_layers.empty() && options.command != Command::kAudit)
+    throw InputError("--edge-layers needs --cloud");
+  if (options.mirror_cloud && (!is_edge || options.no_mirror_cloud))
     throw InputError("--mirror-cloud {}",
-                     has_peer ? "contradicts --no-mirror-cloud" : "needs --cloud");
+                     is_edge ? "contradicts --no-mirror-cloud" : "needs --cloud");
 }
 
 bool has_held_out_data(const Options& options) {
@@ -130,17 +141,20 @@ int64_t JobInputs::last_step() const {
 }
 
 Layout check_options(const Options& options, int ranks) {
-  const bool cloud = options.command == Command::kCloud;
+  const bool coordinates = options.command == Command::kCoordinator;
+  const bool listens = coordinates || options.command == Command::kCloud;
   for (const auto& [flag, missing] :
        {std::pair{"--model", options.model.empty()},
-        {"--data", !cloud && options.data.empty()},
-        {"--listen", cloud && options.listen.empty()},
-        {"--out", (cloud || options.command == Command::kTrain) && options.out.empty()}}) {
+        {"--data", !listens && options.data.empty()},
+        {"--listen", listens && options.listen.empty()},
+        {"--out", (listens || options.command == Command::kTrain) && options.out.empty()},
+        {"--sites", coordinates && options.sites == 0},
+        {"--steps", coordinates && options.steps == 0}}) {
     if (missing)
       throw InputError("{} is required; see farspan {} --help", flag,
                        command_name(options.command));
   }
-  check_site_options(options, cloud);
+  check_site_options(options);
   if (options.steps > 0 && options.epochs > 0) {
     throw InputError("--steps {} and --epochs {} both say when to stop; give one of them",
                      options.steps, options.epochs);
@@ -153,10 +167,10 @@ Layout check_options(const Options& options, int ranks) {
                 static_cast<int>(options.tp),
                 static_cast<int>(options.zero),
                 static_cast<int>(options.shard_ranks),
-                options.shares,
+                options.shares.values,
                 static_cast<int>(options.pp)};
   layout.check();
-  return layout;
+  return options.rank_speeds.empty() ? layout : layout.by_speed(options.rank_speeds);
 }
 
 JobInputs make_inputs(Options options, const Layout& layout, ModelSource model) {
@@ -178,11 +192,12 @@ JobInputs make_inputs(Options options, const Layout& layout, ModelSource model) 
     check_seq_len(options.seq_len, architecture, warnings);
     warn_of_fleeting_base(options, model, warnings);
   }
-  const Handshake::Order order{
-      .wire = parse_wire(options.activation_wire),
-      .evaluates = has_held_out_data(options),
-      .traces = !options.trace.empty(),
-      .trains = options.command != Command::kEval && options.command != Command::kInspect};
+  const Handshake::Order order{.wire = parse_wire(options.activation_wire),
+                               .evaluates = has_held_out_data(options),
+                               .traces = !options.trace.empty(),
+                               .trains = options.command != Command::kEval &&
+                                         options.command != Command::kInspect &&
+                                         options.command != Command::kAudit};
   return {.options = std::move(options),
           .layout = layout,
           .model = std::move(model),

@@ -21,6 +21,7 @@ struct JobInputs {
   ImageLoader images;
   Handshake::Order order;  // without its flags, which are in `options`
   std::vector<std::string> warnings;
+  std::string rounds;  // in a star, what the summary says of them
 
   int64_t last_step() const;
 };

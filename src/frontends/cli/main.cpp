@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "comm/rendezvous.h"
 #include "frontends/cli/arguments.h"
+#include "frontends/cli/audit.h"
 #include "frontends/cli/devices.h"
 #include "frontends/cli/export.h"
 #include "frontends/cli/generate.h"
@@ -19,6 +20,7 @@
 #include "frontends/cli/plan.h"
 #include "frontends/cli/signals.h"
 #include "frontends/cli/site_job.h"
+#include "frontends/cli/star_job.h"
 #include "frontends/cli/tools.h"
 #include "frontends/cli/train.h"
 #include "runtime/tensor_memory.h"
@@ -77,6 +79,20 @@ void set_threads(int64_t wanted, int ranks_on_host) {
   at::set_num_threads(wanted > 0 ? static_cast<int>(wanted) : std::max(1, share));
 }
 
+// All is saved, so a run that has finished may now wait for a paused terminal.
+int exit_status(int signal) {
+  stop_listening();
+  while (!NonBlockingOutput::drain(kLastWords) && signal == 0) continue;
+  return signal == 0 ? 0 : 128 + signal;
+}
+
+int coordinate(const Options& options, Host& host) {
+  const NonBlockingOutput output;
+  set_threads(options.threads, 1);
+  tensor_memory::install();
+  return exit_status(run_coordinator_command(options, host));
+}
+
 // Returns 0, or the signal for which this rank has saved and stopped.
 int serve(Options options, Rendezvous& rendezvous, const RankContext& context, int ranks,
           const std::shared_ptr<Rescue>& rescue, Host& host, Console& console) {
@@ -115,10 +131,7 @@ int run_as_rank(const Options& options, const LaunchEnv& launch_env, Host& host)
     const int signal = serve(options, rendezvous, context, launch_env.ranks, rescue, host, console);
     rendezvous.shut_down();
     rendezvous.watchdog().finish();
-    // All is saved, so a run that has finished may now wait for a paused terminal.
-    stop_listening();
-    while (!NonBlockingOutput::drain(kLastWords) && signal == 0) continue;
-    return signal == 0 ? 0 : 128 + signal;
+    return exit_status(signal);
   } catch (const std::exception&) {
     const Failure failure = current_failure();
     rendezvous.watchdog().fail(failure.message, failure.status, failure.symptom);
@@ -154,7 +167,11 @@ int run_on_ranks(const Options& options, Host& host) {
   // Each rank checks its own GPU, which this process should not open.
   const auto place =
       options.device == "cuda" ? std::nullopt : std::optional(RankPlace{c10::kCPU, ranks});
-  prepare_inputs(options, ranks, host, console, unwatched, place);
+  if (options.join.empty()) {
+    prepare_inputs(options, ranks, host, console, unwatched, place);
+  } else {
+    check_before_joining(options, ranks, host, console, unwatched);
+  }
   if (const auto site = site_spec_of(options)) check_key(site->key, site->role);
   return host.launch(ranks, static_cast<int>(options.restarts));
 }
@@ -172,12 +189,16 @@ int run_command(const std::vector<std::string>& arguments, Host& host) {
       run_generate(options, host);
     } else if (options.command == Command::kInspect) {
       run_inspect(options, host);
+    } else if (options.command == Command::kAudit) {
+      run_audit(options, host);
+    } else if (options.command == Command::kCoordinator) {
+      return coordinate(options, host);
     } else if (options.command == Command::kExport) {
       run_export(invocation, host);
     } else if (options.command == Command::kReport) {
       run_report(invocation);
     } else if (options.command == Command::kKeygen) {
-      run_keygen(options);
+      run_keygen(invocation);
     } else if (options.command == Command::kDoctor) {
       return host.run_doctor();
     } else {

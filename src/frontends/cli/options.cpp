@@ -65,6 +65,10 @@ struct Reader {
     value = only_word();
   }
   void operator()(std::vector<std::string>& value) const { value = words; }
+  void operator()(Shares& value) const {
+    value = {words == std::vector<std::string>{"auto"}};
+    if (!value.is_auto) (*this)(value.values);
+  }
   template <typename Number>
   void operator()(std::vector<Number>& value) const {
     value.clear();
@@ -93,6 +97,9 @@ struct Writer {
   std::string operator()(const std::string& value) const {
     return value.empty() ? "" : toml_string(value);
   }
+  std::string operator()(const Shares& shares) const {
+    return shares.is_auto ? toml_string("auto") : (*this)(shares.values);
+  }
   template <typename Item>
   std::string operator()(const std::vector<Item>& values) const {
     std::vector<std::string> items;
@@ -105,8 +112,9 @@ struct Writer {
 }  // namespace
 
 std::string_view command_name(Command command) {
-  constexpr std::array kNames = {"",     "train",  "cloud",  "eval",   "generate", "inspect",
-                                 "plan", "export", "report", "keygen", "doctor"};
+  constexpr std::array kNames = {"",         "train",   "cloud", "coordinator", "eval",
+                                 "generate", "inspect", "audit", "plan",        "export",
+                                 "report",   "keygen",  "doctor"};
   return kNames.at(static_cast<size_t>(command));
 }
 
@@ -119,10 +127,18 @@ const Option* find_option(std::string_view name) {
 void Option::set(Options& options, const std::vector<std::string>& words,
                  const std::string& where) const {
   std::visit([&](auto member) { Reader{*this, words, where}(options.*member); }, field);
+  options.given.insert(name);
 }
 
 std::string Option::show(const Options& options) const {
   return std::visit([&](auto member) { return Writer{*this}(options.*member); }, field);
+}
+
+std::string Option::word(const Options& options) const {
+  std::string text = show(options);
+  std::erase_if(text,
+                [](char c) { return std::string_view("\"[] ").find(c) != std::string::npos; });
+  return text;
 }
 
 std::string show_options(const Options& options) {

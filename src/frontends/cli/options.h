@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -14,9 +15,11 @@ enum class Command : uint8_t {
   kNone,
   kTrain,
   kCloud,
+  kCoordinator,
   kEval,
   kGenerate,
   kInspect,
+  kAudit,
   kPlan,
   kExport,
   kReport,
@@ -25,14 +28,21 @@ enum class Command : uint8_t {
 };
 std::string_view command_name(Command command);
 
+struct Shares {
+  bool is_auto = false;
+  std::vector<double> values;
+};
+
 // Every setting of every command, as the user gave it. option_table.cpp has each one's flag, help
 // and limits. Where 0, -1 or "" is not a valid value, it means that the setting was not given. Only
 // the command line reads these; resolve_job() turns them into the engine's typed specs.
 struct Options {
-  // The first three are not settings.
+  // The first five are not settings.
   Command command = Command::kTrain;
-  bool on_gpus = false;            // every rank of the site has a GPU of its own
-  int64_t micro_batch_tokens = 0;  // stands in for a `micro_batch` that was not given
+  bool on_gpus = false;             // every rank of the site has a GPU of its own
+  int64_t micro_batch_tokens = 0;   // stands in for a `micro_batch` that was not given
+  std::vector<double> rank_speeds;  // measured, for --shares auto
+  std::set<std::string> given;      // the names of the options that have been set
 
   std::string model;
   std::string revision;
@@ -94,7 +104,7 @@ struct Options {
   double in_flight_mb = 0;
   int64_t zero = 0;
   int64_t shard_ranks = 0;
-  std::vector<double> shares;
+  Shares shares;
   int64_t micro_batch = 0;
   bool recompute = false;
   bool keep_inputs = false;
@@ -114,6 +124,14 @@ struct Options {
   std::vector<int64_t> edge_layers;
   bool mirror_cloud = false;
   bool no_mirror_cloud = false;
+  std::string proxy;
+
+  std::string join;
+  int64_t sites = 0;
+  int64_t min_sites = 0;
+  int64_t sync_every = 0;
+  double outer_lr = 1;
+  double outer_momentum = 0.5;
 
   std::string device = "auto";
   std::string dtype = "auto";
@@ -129,8 +147,10 @@ struct Options {
 
   int64_t ranks = 0;
   int64_t ranks_per_host = 0;
-  double memory_gb = 0;
-  double gflops = 0;
+  std::vector<double> memory_gb;
+  std::vector<double> gflops;
+  double cloud_memory_gb = 0;
+  double cloud_gflops = 0;
   double link_mbit = 0;
   double latency_ms = 0;
   double host_mbit = 0;
@@ -154,11 +174,14 @@ constexpr CommandSet kSentToCloud = 1U << 15U;
 // Likewise, for an option that a cloud of the first release would refuse. It is left out at its
 // default, which therefore can never change.
 constexpr CommandSet kSentIfChanged = 1U << 14U;
+// A coordinator sets the option for all its sites.
+constexpr CommandSet kSentToSites = 1U << 13U;
 
 struct Option {
-  using Field = std::variant<bool Options::*, int64_t Options::*, double Options::*,
-                             std::string Options::*, std::vector<std::string> Options::*,
-                             std::vector<double> Options::*, std::vector<int64_t> Options::*>;
+  using Field =
+      std::variant<bool Options::*, int64_t Options::*, double Options::*, std::string Options::*,
+                   std::vector<std::string> Options::*, std::vector<double> Options::*,
+                   std::vector<int64_t> Options::*, Shares Options::*>;
 
   const char* name;  // the flag without its dashes, and the key in a config file
   Field field;
@@ -172,6 +195,7 @@ struct Option {
 
   bool is_for(Command command) const { return (commands & bit_of(command)) != 0; }
   bool is_sent_to_cloud() const { return (commands & (kSentToCloud | kSentIfChanged)) != 0; }
+  bool is_sent_to_sites() const { return (commands & kSentToSites) != 0; }
   bool is_switch() const { return std::holds_alternative<bool Options::*>(field); }
   bool takes_files() const {
     return std::holds_alternative<std::vector<std::string> Options::*>(field);
@@ -182,6 +206,8 @@ struct Option {
   // The value as a config file has it, or "" if it was not given. Checkpoints and the handshake
   // between sites hold this text, so it must not change.
   std::string show(const Options& options) const;
+  // The same as one word that set() takes, which is how sites send it.
+  std::string word(const Options& options) const;
 };
 
 std::span<const Option> option_table();

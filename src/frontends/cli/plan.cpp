@@ -1,128 +1,36 @@
 #include "frontends/cli/plan.h"
 
-#include <ATen/ATen.h>
-#include <ATen/Parallel.h>
+#include <fmt/ranges.h>
 
 #include "base/error.h"
 #include "base/text.h"
-#include "comm/collectives.h"
 #include "frontends/cli/find_model.h"
+#include "frontends/cli/machines.h"
 #include "frontends/cli/resolve.h"
-#include "ops/matmul.h"
 #include "planner/planner.h"
-#include "runtime/tensor_memory.h"
 
 namespace farspan {
 namespace {
 
 constexpr size_t kListedLayouts = 12;
-constexpr double kBytesAMegabit = 1e6 / 8;
 
-// The shortest of a few tries.
-double seconds_of(int tries, const std::function<void()>& work) {
-  double least = INFINITY;
-  while (tries-- > 0) {
-    const auto start = std::chrono::steady_clock::now();
-    work();
-    least = std::min(
-        least, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  }
-  return least;
-}
-
-double of_slowest(const Group& ranks, double seconds) {
-  return std::ranges::max(all_gather_numbers(ranks, {seconds}))[0];
-}
-
-// Times the three matmuls of a linear layer's forward and backward.
-double measure_flops(const Group& ranks, c10::Device device, bool bf16) {
-  const int64_t side = device.is_cpu() ? 1024 : 8192;
-  const at::Tensor values =
-      at::ones({side, side}, at::dtype(bf16 ? at::kBFloat16 : at::kFloat).device(device));
-  const at::Tensor sum = values.to(at::kFloat, false, /*copy=*/true);
-  barrier(ranks);
-  const double seconds = seconds_of(8, [&] {
-    matmul_into(sum, matmul_new(matmul_new(values, values.t()), values).t(), values, /*add=*/true);
-    sum[0][0].item<float>();
-  });
-  return 6.0 * side * side * side / of_slowest(ranks, seconds);
-}
-
-// Each rank swaps messages with its counterparts on the hosts before and after its own.
-void measure_link(const Group& ranks, Machines& machines) {
-  const int hop = machines.ranks_per_host % ranks.size();
-  const auto swap = [&](int64_t bytes, int tries) {
-    const Outgoing out{at::zeros({bytes}, at::kByte), {}, {(ranks.rank() + hop) % ranks.size()}};
-    const Incoming in{at::empty({bytes}, at::kByte), Wire::kExact, at::kByte,
-                      (ranks.rank() + ranks.size() - hop) % ranks.size()};
-    return of_slowest(ranks, seconds_of(tries, [&] {
-                        ranks.exchange({out}, {in});
-                        barrier(ranks);
-                      }));
-  };
-  const double idle = swap(8, 8);
-  machines.latency = idle / 2;
-  int64_t bytes = 1 << 18;
-  double seconds = swap(bytes, 1);
-  while (seconds < 1 + idle && bytes < 1 << 27) {
-    bytes *= 2;
-    seconds = swap(bytes, 1);
-  }
-  machines.link =
-      static_cast<double>(bytes) * machines.ranks_per_host / std::max(seconds - idle, seconds / 2);
-}
-
-Machines describe_machines(const Options& options, const Group& ranks, c10::Device device) {
-  const auto or_else = [](double given, double fallback) { return given > 0 ? given : fallback; };
-  const int local_ranks =
-      static_cast<int>(std::ranges::count(ranks.members(), 0, &Group::Member::host));
-
-  Machines machines{.gpus = options.device == "cuda"};
-  machines.ranks = static_cast<int>(or_else(options.ranks, ranks.size()));
-  machines.ranks_per_host =
-      std::min(machines.ranks, static_cast<int>(or_else(options.ranks_per_host, local_ranks)));
-  if (machines.ranks % machines.ranks_per_host != 0) {
-    throw InputError("--ranks-per-host {} does not divide {} ranks", machines.ranks_per_host,
-                     machines.ranks);
-  }
-  if (machines.gpus && device.is_cpu() && (options.gflops == 0 || options.memory_gb == 0)) {
-    throw InputError(
-        "there is no GPU here to measure; with --device cuda, give --gflops and --memory-gb");
-  }
-  machines.memory_bytes =
-      or_else(options.memory_gb * 1e9, 0.9 * tensor_memory::capacity(device) /
-                                           (device.is_cpu() ? machines.ranks_per_host : 1));
-  // Ranks that will share this host share its cores.
-  if (options.threads == 0 && machines.ranks_per_host > local_ranks)
-    at::set_num_threads(std::max(1, at::get_num_threads() * local_ranks / machines.ranks_per_host));
-  machines.flops = options.gflops > 0 ? options.gflops * 1e9
-                                      : measure_flops(ranks, device, options.dtype == "bf16");
-  machines.inside_host = kBytesAMegabit * or_else(options.host_mbit, machines.gpus ? 2e5 : 2e4);
-  machines.link = kBytesAMegabit * options.link_mbit;
-  machines.latency = options.latency_ms / 2e3;
-  if (options.link_mbit > 0) return machines;
-  machines.link = machines.inside_host;
-  if (machines.ranks == machines.ranks_per_host) return machines;
-  if (local_ranks == ranks.size()) {
-    throw InputError(
-        "give --link-mbit, or start farspan plan on the hosts as you would farspan train, and it "
-        "measures their link; for ranks on one host, give --ranks-per-host {}",
-        machines.ranks);
-  }
-  Machines started{.ranks_per_host = local_ranks};
-  measure_link(ranks, started);
-  machines.link = started.link;
-  machines.latency = or_else(machines.latency, started.latency);
-  return machines;
-}
-
-std::string flags_of(const Candidate& candidate) {
-  const Layout& layout = candidate.layout;
+std::string flags_of(const Layout& layout, const std::vector<int64_t>& stage_layers) {
   std::string flags;
   if (layout.tp > 1) flags += fmt::format("--tp {} ", layout.tp);
   if (layout.pp > 1) flags += fmt::format("--pp {} ", layout.pp);
+  if (!stage_layers.empty())
+    flags += fmt::format("--stage-layers {} ", fmt::join(stage_layers, ","));
   if (layout.zero > 0) flags += fmt::format("--zero {} ", layout.zero);
   if (layout.shard_ranks > 0) flags += fmt::format("--shard-ranks {} ", layout.shard_ranks);
+  if (!layout.shares.empty()) flags += fmt::format("--shares {} ", fmt::join(layout.shares, ","));
+  return flags;
+}
+
+std::string flags_of(const Candidate& candidate, bool is_split) {
+  const std::vector<int64_t>& layers = candidate.stage_layers;
+  const std::string flags = is_split
+                                ? fmt::format("--edge-layers {},{} ", layers.front(), layers.back())
+                                : flags_of(candidate.layout, layers);
   return flags + fmt::format("--micro-batch {}{}", candidate.micro_batch,
                              candidate.recompute ? " --recompute" : "");
 }
@@ -138,24 +46,38 @@ std::string ways_to_fit(const ModelSpec& model) {
   return show_list(ways, "or");
 }
 
-std::string command_for(const Options& options, const Machines& machines,
-                        const std::string& flags) {
-  std::string command = "farspan train";
+// With the options of the plan that `name` takes too.
+std::string command_with(Command name, const Options& options) {
+  std::string command = fmt::format("farspan {}", command_name(name));
   for (const Option& option : option_table()) {
     std::string value = option.show(options);
-    if (!option.is_for(Command::kPlan) || !option.is_for(Command::kTrain) ||
-        value == option.show(Options()) || option.name == std::string("micro-batch"))
+    if (!option.is_for(Command::kPlan) || !option.is_for(name) || value == option.show(Options()) ||
+        option.name == std::string("micro-batch"))
       continue;
     if (value.find_first_of(" '$*") == std::string::npos) std::erase(value, '"');
     command += fmt::format(" --{} {}", option.name, value);
   }
-  command += fmt::format(" {} --data FILE --out DIR", flags);
+  return command;
+}
+
+std::string commands_for(const Options& options, const Machines& machines, const Candidate& best) {
+  const std::string command =
+      fmt::format("{} {} --data FILE --out DIR", command_with(Command::kTrain, options),
+                  flags_of(best, plans_a_split(options)));
+  if (plans_a_split(options)) {
+    return fmt::format(
+        "{}{} --listen 0.0.0.0:7070 --key cloud.pem --out DIR\n{} --cloud HOST:7070 --key edge.pem",
+        command_with(Command::kCloud, options), best.recompute ? " --recompute" : "", command);
+  }
   if (machines.ranks == machines.ranks_per_host)
     return fmt::format("{} --nproc {}", command, machines.ranks);
-  return fmt::format(
-      "torchrun --nnodes {} --nproc-per-node {} --rdzv-backend c10d --rdzv-endpoint "
-      "FIRST_HOST:29400 --no-python {}",
-      machines.ranks / machines.ranks_per_host, machines.ranks_per_host, command);
+  // Shares and layers go by rank, so unequal hosts must keep their order.
+  return fmt::format("torchrun --nnodes {} --nproc-per-node {} {} --no-python {}",
+                     machines.ranks / machines.ranks_per_host, machines.ranks_per_host,
+                     machines.unequal.empty()
+                         ? "--rdzv-backend c10d --rdzv-endpoint FIRST_HOST:29400"
+                         : "--node-rank HOST_NUMBER --master-addr FIRST_HOST",
+                     command);
 }
 
 }  // namespace
@@ -167,23 +89,25 @@ void run_plan(const Options& given, const Mesh& mesh, Host& host, Console& conso
   Options options = given;
   options.seq_len = inputs.options.seq_len;
   options.dtype = inputs.options.dtype;
-  const Machines machines = describe_machines(options, mesh.world, mesh.context.device());
-  console.say(
-      fmt::format("{} ranks, {} per host, each with {} and {:.0f} GFLOP/s; links of {:.0f} Mbit/s, "
-                  "{:.1f} ms round trip",
-                  machines.ranks, machines.ranks_per_host, show_bytes(machines.memory_bytes),
-                  machines.flops / 1e9, machines.link / kBytesAMegabit, machines.latency * 2e3));
-  std::vector<Candidate> candidates = plan_layouts(
-      job, machines, given.micro_batch > 0 ? std::optional(given.micro_batch) : std::nullopt);
-  if (candidates.empty() && options.batch < machines.ranks) {
+  const Machines machines = find_machines(options, mesh.world, mesh.context.device());
+  console.say(describe_machines(machines));
+  const bool is_split = plans_a_split(options);
+  if (is_split && job.model.architecture().num_layers < 3)
+    throw InputError("--model {} cannot be split, which takes at least 3 layers", options.model);
+  const auto micro_batch = given.micro_batch > 0 ? std::optional(given.micro_batch) : std::nullopt;
+  std::vector<Candidate> candidates =
+      (is_split ? plan_splits : plan_layouts)(job, machines, micro_batch);
+  const std::string room =
+      machines.unequal.empty() ? show_bytes(machines.memory_bytes) + " each" : "the memory of each";
+  if (candidates.empty() && options.batch < machines.ranks && !is_split) {
     throw InputError(
         "no layout of {} ranks both has a sample of --batch {} for each replica and is predicted "
-        "to fit in {} each; raise --batch",
-        machines.ranks, options.batch, show_bytes(machines.memory_bytes));
+        "to fit in {}; raise --batch",
+        machines.ranks, options.batch, room);
   }
   if (candidates.empty()) {
-    throw InputError("no layout of {} ranks is predicted to fit in {} each; try {}", machines.ranks,
-                     show_bytes(machines.memory_bytes), ways_to_fit(job.model));
+    throw InputError("no layout of {} ranks is predicted to fit in {}; try {}", machines.ranks,
+                     room, ways_to_fit(job.model));
   }
   console.say(
       fmt::format("\nPredictions, not measurements, for steps of {} samples of {} "
@@ -194,9 +118,9 @@ void run_plan(const Options& given, const Mesh& mesh, Host& host, Console& conso
     const CostEstimate& expected = candidate.cost;
     console.say(fmt::format("{:10.3f}{:12.0f}{:12.2f}  {}", expected.seconds,
                             expected.peak_bytes() / 1e6, expected.sent_bytes / 1e6,
-                            flags_of(candidate)));
+                            flags_of(candidate, is_split)));
   }
-  console.say("\n" + command_for(options, machines, flags_of(candidates[0])));
+  console.say("\n" + commands_for(options, machines, candidates[0]));
 }
 
 }  // namespace farspan

@@ -35,6 +35,7 @@ class ProgressDisplay final : public RunObserver {
   Console& console_;
   MetricsSink tensorboard_;
   int64_t first_step_ = 1;
+  int64_t shown_step_ = 0;
   int64_t last_step_;
   std::chrono::steady_clock::time_point last_line_ = std::chrono::steady_clock::now();
   // Moving averages.

@@ -18,6 +18,9 @@
 namespace farspan {
 namespace {
 
+constexpr int64_t kBucketsOfASite = 32;
+constexpr int64_t kLeastBucketBytes = 64 << 10;
+
 int64_t from_megabytes(double megabytes) {
   return std::llround(megabytes * 1e6);
 }
@@ -55,11 +58,19 @@ BatchSpec resolve_batch(const JobInputs& inputs) {
 ParallelSpec resolve_parallel(const JobInputs& inputs, const Handshake& peer) {
   const Options& options = inputs.options;
   std::optional<SiteSplit> split;
-  if (const auto site = site_spec_of(options))
-    split = {site->role, options.edge_layers, peer.stages, peer.replicas};
+  if (const auto role = split_role_of(options))
+    split = {*role, options.edge_layers, peer.stages, peer.replicas};
   WorkSizes sizes = work_sizes(options.on_gpus);
   // In bf16 twice the logits take the same memory, and the head's gradient is read half as often.
   if (!options.on_gpus && compute_dtype(options) == at::kBFloat16) sizes.logit_tokens *= 2;
+  // Nothing of a bucket can leave for the coordinator until backward has finished all of it.
+  if (!options.join.empty()) {
+    const Architecture& model = *inputs.model.architecture;
+    const int64_t bytes =
+        count_parameters(model, resolve_lora(options, model)) * int64_t{sizeof(float)};
+    sizes.bucket_bytes =
+        std::min(sizes.bucket_bytes, std::max(bytes / kBucketsOfASite, kLeastBucketBytes));
+  }
   if (options.bucket_mb > 0) {
     sizes.bucket_bytes = from_megabytes(options.bucket_mb);
     sizes.splits_units = true;
@@ -109,17 +120,19 @@ LrSchedule resolve_schedule(const Options& options) {
 
 RunSpec resolve_run(const JobInputs& inputs, const Handshake& peer) {
   const Options& options = inputs.options;
+  const bool saves = options.join.empty();
   return {
       .trains = inputs.order.trains,
       .seed = static_cast<uint64_t>(options.seed),
       .last_step = inputs.last_step(),
       .out = options.out,
       .evaluates = inputs.order.evaluates,
-      .evaluates_first = inputs.order.evaluates && (!site_spec_of(options) || peer.evaluates_first),
+      .evaluates_first =
+          inputs.order.evaluates && (!split_role_of(options) || peer.evaluates_first),
       .eval_every = options.eval_every,
       .keep_best = options.keep_best,
-      .save_every = options.save_every,
-      .save_seconds = options.command == Command::kTrain ? 60 * options.save_minutes : 0,
+      .save_every = saves ? options.save_every : 0,
+      .save_seconds = saves && options.command != Command::kCloud ? 60 * options.save_minutes : 0,
       .keep_checkpoints = options.keep_checkpoints,
       .force_resume = options.force_resume,
       .adapter_only = options.adapter_only,
@@ -167,8 +180,8 @@ Settings settings_of(const JobInputs& inputs, Scope scope) {
   if (inputs.data) settings["--data"] = content(*inputs.data);
   if (inputs.data && model.architecture().sees_images)
     settings["--image-options"] = "content " + to_hex(hash_processor(inputs.model.assets));
-  if (const auto site = site_spec_of(inputs.options))
-    settings[kSiteSetting] = site->role == SiteRole::kEdge ? "edge" : "cloud";
+  if (const auto role = split_role_of(inputs.options))
+    settings[kSiteSetting] = facts_of(*role).name;
   settings["--lora-dropout"] =
       model.lora.dropout > 0 ? fmt::format("{}", model.lora.dropout) : "not given";
   settings.merge(settings_of(inputs.options, scope));

@@ -24,9 +24,7 @@ Handshake::Order order_of(const JobInputs& inputs) {
   Options options = inputs.options;
   options.steps = inputs.last_step();
   for (const Option& option : option_table()) {
-    std::string value = option.show(options);
-    std::erase_if(value,
-                  [](char c) { return std::string_view("\"[] ").find(c) != std::string::npos; });
+    const std::string value = option.word(options);
     const bool is_implied =
         (option.commands & kSentIfChanged) != 0 && option.show(options) == option.show({});
     if (option.is_sent_to_cloud() && !value.empty() && !is_implied)
@@ -85,12 +83,26 @@ Encoding agree_on_encoding(JobInputs& inputs, const Handshake& theirs) {
 }  // namespace
 
 std::optional<SiteSpec> site_spec_of(const Options& options) {
-  if (options.listen.empty() && options.cloud.empty()) return std::nullopt;
-  const bool listens = !options.listen.empty();
-  return SiteSpec{listens ? SiteRole::kCloud : SiteRole::kEdge,
-                  listens ? parse_endpoint(options.listen, "", "--listen")
-                          : parse_endpoint(options.cloud, "", "--cloud"),
-                  options.key, std::chrono::milliseconds(std::llround(options.timeout * 1e3))};
+  SiteSpec spec{.key = options.key,
+                .timeout = std::chrono::milliseconds(std::llround(options.timeout * 1e3))};
+  std::string address;
+  if (!options.listen.empty()) {
+    spec.role = options.command == Command::kCloud ? SiteRole::kCloud : SiteRole::kCoordinator;
+    address = options.listen;
+  } else {
+    spec.role = options.join.empty() ? SiteRole::kEdge : SiteRole::kMember;
+    address = options.join.empty() ? options.cloud : options.join;
+  }
+  if (address.empty()) return std::nullopt;
+  spec.address = parse_endpoint(address, "", facts_of(spec.role).flag);
+  if (!options.proxy.empty()) spec.proxy = Proxy::parse(options.proxy);
+  if (!options.out.empty()) spec.log_file = fs::path(options.out) / "link.log";
+  return spec;
+}
+
+std::optional<SiteRole> split_role_of(const Options& options) {
+  if (options.command == Command::kCloud) return SiteRole::kCloud;
+  return options.cloud.empty() ? std::nullopt : std::optional(SiteRole::kEdge);
 }
 
 SiteJob agree_on_job(JobInputs inputs, const Peer& peer) {

@@ -9,12 +9,14 @@
 
 namespace farspan {
 
-// Nothing for a job at one site. Throws InputError if --listen or --cloud is no address.
+// Nothing for a job at one site. Throws InputError if an address or the proxy is malformed.
 std::optional<SiteSpec> site_spec_of(const Options& options);
+// Nothing unless the model is split between an edge and a cloud.
+std::optional<SiteRole> split_role_of(const Options& options);
 
-// What one session between an edge and a cloud runs.
+// What a site runs in one session.
 struct SiteJob {
-  JobInputs inputs;  // a cloud's now have the edge's flags
+  JobInputs inputs;  // with the flags that the other site has sent
   Job job;
   std::unique_ptr<Site> site;
 };

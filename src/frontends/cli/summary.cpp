@@ -136,6 +136,11 @@ void show_summary(Console& console, const JobInputs& inputs, const Job& job, con
     line("frozen", fmt::format("{}, which leaves {} trainable parameters", inputs.options.freeze,
                                show_count(job.model.trained_parameters())));
   }
+  if (!inputs.rounds.empty()) line("sites", inputs.rounds);
+  if (inputs.options.command == Command::kCoordinator) {
+    line("memory", fmt::format("{}, plus each site's update", show_bytes(memory.total())));
+    return;
+  }
   line("data", describe_data(job));
   if (job.held_out) line("eval", counted(job.held_out->size(), "held-out sample"));
   line("layout", describe_layout(inputs, ranks));

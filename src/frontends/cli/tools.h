@@ -6,6 +6,6 @@
 namespace farspan {
 
 void run_report(const Invocation& invocation);
-void run_keygen(const Options& options);
+void run_keygen(const Invocation& invocation);
 
 }  // namespace farspan

@@ -10,6 +10,8 @@
 #include "frontends/cli/resolve.h"
 #include "frontends/cli/signals.h"
 #include "frontends/cli/site_job.h"
+#include "frontends/cli/speed.h"
+#include "frontends/cli/star_job.h"
 #include "ops/kernels.h"
 #include "runtime/tensor_memory.h"
 #include "train/agreement.h"
@@ -75,26 +77,39 @@ int run_train(const Options& options, const Mesh& mesh, const std::shared_ptr<Re
 
   check_output_paths(options, mesh.world.rank() == 0);
   const RankPlace place{mesh.context.device(), mesh.world.ranks_on_own_host()};
-  JobInputs own = prepare_inputs(with_kept_inputs(options, mesh.world), mesh.world.size(), host,
-                                 console, *mesh.context.activity(), place);
-  check_ranks_agree(mesh.context, mesh.world, settings_of(own, Scope::kJob));
-  widen_micro_batches(own, mesh);
-  if (own.model.architecture->engine != Engine::kNative) expect_many_attention_shapes();
+  const auto prepare = [&](Options given) {
+    given = with_measured_speeds(with_kept_inputs(std::move(given), mesh.world), mesh, console);
+    JobInputs inputs =
+        prepare_inputs(given, mesh.world.size(), host, console, *mesh.context.activity(), place);
+    check_ranks_agree(mesh.context, mesh.world, settings_of(inputs, Scope::kJob));
+    widen_micro_batches(inputs, mesh);
+    if (inputs.model.architecture->engine != Engine::kNative) expect_many_attention_shapes();
+    return inputs;
+  };
+  // A site of many knows its job only when it has reached the coordinator.
+  std::optional<JobInputs> own;
+  if (options.join.empty()) {
+    own = prepare(options);
+  } else {
+    check_before_joining(options, mesh.world.size(), host, console, *mesh.context.activity());
+  }
   const std::optional<SiteSpec> spec = site_spec_of(options);
-  if (!spec) return run(own, resolve_job(own), Site(mesh.context, mesh.world)).signal;
+  if (own && !spec) return run(*own, resolve_job(*own), Site(mesh.context, mesh.world)).signal;
 
   // A folder that another run holds is refused now, and not when the other site has come.
   if (!options.out.empty()) std::ignore = Output(options.out, mesh.world);
   const auto session = [&](const Peer& peer) -> std::optional<int> {
-    const SiteJob agreed = agree_on_job(own, peer);
+    const SiteJob agreed = own ? agree_on_job(*own, peer) : join_job(options, prepare, peer);
     if (!agreed.job.data) check_cloud_fits(agreed, place);
     const Ending ending = run(agreed.inputs, agreed.job, *agreed.site);
+    if (ending.finished && !own) peer.send(MessageKind::kDone, "");
     if (!ending.finished && ending.signal == 0) return std::nullopt;
     return ending.signal;
   };
-  return run_sessions(
-      *spec, mesh.context, mesh.world,
-      {session, received_stop_signal, stop_listening, find_completion(own, mesh.world)}, console);
+  return run_sessions(spec.value_or(SiteSpec()), mesh.context, mesh.world,
+                      {session, received_stop_signal, stop_listening,
+                       own ? find_completion(*own, mesh.world) : std::nullopt},
+                      console);
 }
 
 }  // namespace farspan

@@ -139,6 +139,7 @@ void choose_adapters(Options& options, const ModelSource& model,
       model.adapter_base && (model.adapter_base->name != model.given.name || options.lora_rank > 0);
   // Rounding a merged weight would lose most of what the adapter adds to it.
   const bool stays_apart = options.command == Command::kTrain ||
+                           options.command == Command::kCoordinator ||
                            options.command == Command::kPlan || !options.quantize.empty();
   if (is_adapter && stays_apart) inherit_adapter(options, model);
   if (options.lora_rank == 0) {
