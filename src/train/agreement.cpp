@@ -87,6 +87,17 @@ const Settings& settings_when_unrecorded() {
   return kSettings;
 }
 
+uint64_t hash_of_settings(const Settings& settings) {
+  uint64_t hash = 0;
+  for (const auto& [name, value] : settings) {
+    const auto usual = settings_when_unrecorded().find(name);
+    if (name != kReadersSetting &&
+        (usual == settings_when_unrecorded().end() || usual->second != value))
+      hash = hash_text(value, hash_text(name, hash));
+  }
+  return hash;
+}
+
 std::optional<std::string> check_resume(const Job& job, const Manifest& manifest) {
   Settings before = manifest.settings;
   Settings now = job.settings;

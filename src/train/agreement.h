@@ -21,6 +21,9 @@ void check_replicas_agree(const ModelSource& source, const ShardedModel& model);
 // A new setting is added here. No entry may ever change, whatever becomes of its flag's default.
 const Settings& settings_when_unrecorded();
 
+// A hash that stays the same when a later release adds a setting, and the run leaves that alone.
+uint64_t hash_of_settings(const Settings& settings);
+
 // Throws InputError if `job` would not go on with the same mathematics as the checkpoint's run.
 // With --force-resume it returns what differs instead.
 std::optional<std::string> check_resume(const Job& job, const Manifest& manifest);

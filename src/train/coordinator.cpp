@@ -211,9 +211,13 @@ class Coordinator {
     try {
       serve_until([this] { return roster_.all_are_done(); });
     } catch (const star::SitesMissing& error) {
+      console_.warn(error.what());
+    }
+    if (const int64_t count = std::ssize(roster_.done()); count < spec_.sites) {
       console_.warn(
-          fmt::format("{}; to give the model to another site, start it and the coordinator again",
-                      error.what()));
+          fmt::format("{} of {} got the model just now; to give it to another, start that site and "
+                      "the coordinator again",
+                      count, counted(spec_.sites, "site")));
     }
     roster_.dismiss();
     return stop_signal_();

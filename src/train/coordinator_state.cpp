@@ -1,7 +1,5 @@
 #include "train/coordinator_state.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -21,12 +19,6 @@ constexpr const char* kSamplesSetting = "samples by site";
 constexpr int64_t kLeastJournalBytes = int64_t{256} << 20;
 constexpr int64_t kJournalCheckpoints = 4;
 
-uint64_t hash_of_rounds(const Job& job, const star::CentralSpec& spec) {
-  const star::OuterSpec outer = spec.outer.value_or(star::OuterSpec{0, 0});
-  return hash_text(fmt::format("{} {} {} {}", job.settings, wire_name(spec.wire),
-                               outer.learning_rate, outer.momentum));
-}
-
 }  // namespace
 
 CoordinatorState::CoordinatorState(const Job& job, const Output& output, const Mesh& mesh,
@@ -38,7 +30,8 @@ CoordinatorState::CoordinatorState(const Job& job, const Output& output, const M
       takes_local_steps_(spec.outer.has_value()),
       model_(tensors, spec, mesh),
       shape_{model_.plan().encoded_sizes(spec.wire), tensors.size()},
-      journal_(output.folder() / "journal", hash_of_rounds(job, spec), shape_) {
+      journal_(output.folder() / "journal",
+               hash_text(wire_name(spec.wire), hash_of_settings(job.settings)), shape_) {
   check_room_for_checkpoint(output, mesh, model_.state(), 0, job.run.last_step,
                             job.run.keep_checkpoints);
   load();
@@ -46,11 +39,13 @@ CoordinatorState::CoordinatorState(const Job& job, const Output& output, const M
     if (!entry.sum.fragments.empty()) model_.load(entry.sum);
     apply(entry);
   };
-  if (const std::optional<std::string> fault = journal_.replay(progress_.step, redo))
+  if (const std::optional<std::string> fault =
+          journal_.replay(progress_.step, job.run.force_resume, redo))
     warnings_.push_back(
         fmt::format("the steps after {} are taken again: {}", progress_.step, *fault));
   if (progress_.step == 0) check_no_result(output);
   adjust_to_job(job, progress_);
+  if (const auto warning = warn_of_schedule(job, output, progress_)) warnings_.push_back(*warning);
 }
 
 void CoordinatorState::load() {

@@ -102,10 +102,11 @@ void MetricsFile::write(const StepMetrics& metrics) {
   append(line_of(metrics));
 }
 
-void MetricsFile::restore(int64_t step, const std::optional<std::string>& encoded) {
+void MetricsFile::restore(int64_t step, const std::optional<std::string>& encoded,
+                          bool allows_gap) {
   const int64_t last =
       last_line_.empty() ? 0 : OrderedJson::parse(last_line_)["step"].get<int64_t>();
-  if (last + 1 != step) return;
+  if (last >= step || (last + 1 < step && !allows_gap)) return;
   append(encoded ? parse_json(*encoded, "the checkpoint's metrics")
                  : line_of({.step = step, .loss = NAN, .grad_norm = NAN}));
 }

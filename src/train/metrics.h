@@ -83,7 +83,8 @@ class MetricsFile {
   void write(const StepMetrics& metrics);
   // Rank 0 may not have lived to write the line of the step that the run goes on from. This adds
   // it, from `encoded` if the checkpoint has that, and otherwise with no loss.
-  void restore(int64_t step, const std::optional<std::string>& encoded);
+  // A line that would follow a gap is added only if that is allowed.
+  void restore(int64_t step, const std::optional<std::string>& encoded, bool allows_gap = false);
   // Whether the last line is that of `step`, and has no held-out loss.
   bool lacks_held_out_loss(int64_t step) const;
   // Adds it to the last line.

@@ -120,7 +120,9 @@ class Run {
         make_folder(fs::absolute(job_.run.trace_file).parent_path());
       metrics_.emplace(output_.metrics(), progress_.step,
                        job_.held_out ? job_.held_out->fingerprint() : 0);
-      metrics_->restore(progress_.step, start.last_metrics);
+      // A site that has missed the last steps of its star needs a line for its held-out loss.
+      metrics_->restore(progress_.step, start.last_metrics,
+                        trainer_.synchronizer() != nullptr && progress_.step == job_.run.last_step);
       if (const int64_t reached = metrics_->step_reached(); reached > 0 && progress_.step == 0) {
         console_.warn(
             fmt::format("an earlier start reached step {} and left no checkpoint, so this one "

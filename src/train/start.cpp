@@ -12,6 +12,14 @@
 namespace farspan {
 namespace {
 
+// What an earlier start has left to train on from.
+fs::path result_in(const Output& output) {
+  for (const fs::path& folder : {output.adapter(), output.model()}) {
+    if (fs::exists(folder)) return folder;
+  }
+  return output.folder();
+}
+
 class Starter final : public ResumingRun {
  public:
   Starter(const Job& job, const Output& output, const Site& site, Trainer& trainer)
@@ -28,7 +36,8 @@ class Starter final : public ResumingRun {
 
     Progress progress = resumed_.value_or(Progress{.decay_steps = job_.run.last_step});
     adjust_to_job(job_, progress);
-    warn_of_schedule(progress);
+    if (const auto warning = warn_of_schedule(job_, output_, progress))
+      warnings_.push_back(*warning);
     // These two happen only with --force-resume.
     if (!had_optimizer_state_ && job_.update.optimizer.kind != OptimizerSpec::Kind::kSgd)
       progress.updates = 0;
@@ -87,34 +96,6 @@ class Starter final : public ResumingRun {
     for (const StorageFormat format : copies)
       bytes += stored_bytes(format, job_.model.trained_parameters());
     return bytes;
-  }
-
-  // What an earlier start has left to train on from.
-  fs::path result() const {
-    for (const fs::path& folder : {output_.adapter(), output_.model()}) {
-      if (fs::exists(folder)) return folder;
-    }
-    return job_.run.out;
-  }
-
-  void warn_of_schedule(const Progress& progress) {
-    const LrSchedule schedule = job_.update.schedule.over(progress.decay_steps);
-    const int64_t last = job_.run.last_step;
-    if (schedule.kind == LrSchedule::Kind::kConstant) return;
-    if (schedule.warmup >= schedule.decay_steps && schedule.warmup < last) {
-      warnings_.push_back(fmt::format(
-          "the learning rate will drop to its floor at once after --warmup {}, since "
-          "--decay-steps is {}; raise that{}",
-          schedule.warmup, schedule.decay_steps, progress.step > 0 ? ", with --force-resume" : ""));
-    } else if (job_.data && progress.step > 0 && progress.step < last &&
-               schedule.decay_steps < last) {
-      warnings_.push_back(fmt::format(
-          "the schedule ends at step {}, so the steps from there to {} run at the floor of the "
-          "learning rate, {:.2e}; "
-          "to start a new schedule, give --model {} with another --out, or stretch this one with "
-          "--decay-steps {} --force-resume",
-          schedule.decay_steps, last, schedule.at(last + 1), result().string(), last));
-    }
   }
 
   std::optional<Progress> read_checkpoint(int64_t up_to) {
@@ -215,6 +196,27 @@ void adjust_to_job(const Job& job, Progress& progress) {
         job.run.out.string(), progress.step, job.run.last_step);
   }
   if (job.update.schedule.decay_steps > 0) progress.decay_steps = job.update.schedule.decay_steps;
+}
+
+std::optional<std::string> warn_of_schedule(const Job& job, const Output& output,
+                                            const Progress& progress) {
+  const LrSchedule schedule = job.update.schedule.over(progress.decay_steps);
+  const int64_t last = job.run.last_step;
+  if (schedule.kind == LrSchedule::Kind::kConstant) return std::nullopt;
+  if (schedule.warmup >= schedule.decay_steps && schedule.warmup < last) {
+    return fmt::format(
+        "the learning rate will drop to its floor at once after --warmup {}, since "
+        "--decay-steps is {}; raise that{}",
+        schedule.warmup, schedule.decay_steps, progress.step > 0 ? ", with --force-resume" : "");
+  }
+  const bool is_cloud = !job.data && job.parallel.placement.has_remote_stages();
+  if (is_cloud || progress.step == 0 || progress.step >= last || schedule.decay_steps >= last)
+    return std::nullopt;
+  return fmt::format(
+      "the schedule ends at step {}, so the steps from there to {} run at the floor of the "
+      "learning rate, {:.2e}; to start a new schedule, give --model {} with another --out, or "
+      "stretch this one with --decay-steps {} --force-resume",
+      schedule.decay_steps, last, schedule.at(last + 1), result_in(output).string(), last);
 }
 
 Start find_start(const Job& job, const Output& output, const Site& site, Trainer& trainer) {

@@ -23,6 +23,10 @@ void check_no_result(const Output& output);
 // Takes the job's --decay-steps, if it has any. Throws InputError if `progress` is past its end.
 void adjust_to_job(const Job& job, Progress& progress);
 
+// If the learning rate's schedule is probably not what the user means.
+std::optional<std::string> warn_of_schedule(const Job& job, const Output& output,
+                                            const Progress& progress);
+
 // Collective; may throw PeerLost. Gives the trainer its values: those of the newest checkpoint
 // that every site can read, or else the model's own. Throws InputError, with nothing overwritten,
 // if the run cannot go on from what the output folder holds.

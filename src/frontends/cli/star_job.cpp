@@ -1,7 +1,5 @@
 #include "frontends/cli/star_job.h"
 
-#include <fmt/ranges.h>
-
 #include <numeric>
 #include <utility>
 
@@ -16,6 +14,7 @@
 #include "models/hosted/architecture.h"
 #include "sites/link/keys.h"
 #include "sites/star/member.h"
+#include "train/agreement.h"
 #include "train/coordinator.h"
 
 namespace farspan {
@@ -25,8 +24,8 @@ constexpr int64_t kRunIdByteLimit = 4096;
 
 star::ModelIdentity identity_of(const ModelSource& model) {
   return {engine_name(model.architecture->engine), to_hex(model.base().fingerprint()),
-          to_hex(hash_config(model.assets.at(kConfigName))),
-          model.has_weights() ? to_hex(model.hash_weights()) : ""};
+          to_hex(hash_config(model.assets.at(kConfigName))), to_hex(model.hash_weights()),
+          !model.has_weights()};
 }
 
 std::string describe_rounds(const star::Terms& terms) {
@@ -61,7 +60,7 @@ Wire wire_between_sites(const Options& options) {
 }
 
 star::Terms terms_of(const JobInputs& inputs, const Job& job, Wire wire) {
-  star::Terms terms{.run = to_hex(hash_text(fmt::format("{}", job.settings))),
+  star::Terms terms{.run = to_hex(hash_of_settings(job.settings)),
                     .model = identity_of(inputs.model),
                     .sync_every = inputs.options.sync_every,
                     .wire = wire,
@@ -85,16 +84,23 @@ void check_same_flags(const Options& own, const star::Terms& terms) {
   }
 }
 
-// A site has no checkpoint by which to know its run again, so it keeps the run's id.
-void claim_output(const fs::path& out, const std::string& run) {
-  const fs::path record = out / "run-id";
-  if (fs::exists(record) && read_file(record, kRunIdByteLimit) == run + "\n") return;
+// A site has no checkpoint by which to know its run again, so it keeps the run's id, and after it
+// a hash of its own samples and their order. Returns whether those have changed.
+bool claim_output(const Job& job, const std::string& run) {
+  const fs::path& out = job.run.out;
+  const fs::path path = out / "run-id";
+  const std::string before = fs::exists(path) ? read_file(path, kRunIdByteLimit) : "";
+  const std::string record =
+      fmt::format("{} {}\n", run,
+                  to_hex(mix(job.data ? job.data->fingerprint() : 0, job.batch.shuffle ? 1 : 0)));
+  const bool is_same_run = before.starts_with(run + " ");
   for (const char* work : {"checkpoints", "model", "adapter", "best"}) {
-    if (fs::exists(out / work) && !fs::is_empty(out / work))
+    if (!is_same_run && fs::exists(out / work) && !fs::is_empty(out / work))
       throw InputError("{} is from another run; move it away, or choose another --out",
                        (out / work).string());
   }
-  replace_file(record, run + "\n");
+  if (before != record) replace_file(path, record);
+  return is_same_run && before != record;
 }
 
 }  // namespace
@@ -172,7 +178,11 @@ SiteJob join_job(Options options, const std::function<JobInputs(Options)>& prepa
     check_same_flags(inputs.options, terms);
     check_same_model(terms, identity_of(inputs.model),
                      tensor_shapes(job.model.architecture(), job.model.lora), job.model.name);
-    if (peer.ranks().rank() == 0) claim_output(job.run.out, terms.run);
+    if (peer.ranks().rank() == 0 && claim_output(job, terms.run)) {
+      job.warnings.emplace_back(
+          "this site's samples are not those that it had earlier in the run; it skips as many of "
+          "them as it has given, so some may be repeated or left out");
+    }
   });
   if (failure) throw InputError("{}", *failure);
   inputs.rounds = fmt::format("this one is {}; {}", terms.site, describe_rounds(terms));

@@ -76,7 +76,7 @@ void ConnectionManager::shut_down(const std::exception_ptr& failure) {
 }
 
 void ConnectionManager::on_event(const Event& event) {
-  if (dials() && !is_active(event.id)) return;
+  if (event.id == closed_ || (dials() && !is_active(event.id))) return;
   if (event.kind == Kind::kEstablished) {
     established_[event.id].fingerprint = event.peer.fingerprint;
     if (dials()) send_greeting(event.id, true);
@@ -179,6 +179,8 @@ void ConnectionManager::join(const Event& event, const GreetingFrame& greeting) 
 void ConnectionManager::on_frame(const Frame& frame) {
   if (const auto* heartbeat = std::get_if<HeartbeatFrame>(&frame)) {
     if (active_.joined) session_->receive(heartbeat->positions);
+    // A coordinator goes on without a site, whose watchdog must then find out if it has stalled.
+    if (settings_.site == SiteRole::kMember && session_->over()) return;
     if (std::exchange(peer_ticks_, heartbeat->ticks) == heartbeat->ticks) return;
     waiting_since_ = now_;
     on_progress();
@@ -247,6 +249,7 @@ void ConnectionManager::disconnect() {
   if (active_.joined) waiting_since_ = now_;
   if (active_.joined) ++failed_connections_;
   connections_.close(active_.id);
+  closed_ = active_.id;
   established_.erase(active_.id);
   active_ = {};
   reserved_until_ = now_ + heartbeat_interval_;

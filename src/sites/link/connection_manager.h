@@ -3,6 +3,7 @@
 #include <chrono>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -129,6 +130,7 @@ class ConnectionManager {
   std::shared_ptr<Session> session_;
   std::map<Id, Established> established_;
   PeerConnection active_;
+  std::optional<Id> closed_;   // the one before, whose last events may have been polled already
   uint64_t peer_process_ = 0;  // the process at the other end of the last connection
   uint64_t dial_ = 0;          // the client's count of its dials
   std::string last_error_;     // why the last connection failed

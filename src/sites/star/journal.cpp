@@ -88,7 +88,7 @@ JournalEntry Journal::read(const fs::path& path) const {
     throw NewerVersionError("{} was written by a later release of Farspan; use that one",
                             path.string());
   if (head["settings"].text() != to_hex(settings_))
-    throw InputError("{} was written with other settings", path.string());
+    throw OtherSettings("{} holds steps that were taken with other settings", folder_.string());
 
   JournalEntry entry{head["after"].integer(),
                      {.step = head["step"].integer(head["after"].integer() + 1),
@@ -105,7 +105,7 @@ JournalEntry Journal::read(const fs::path& path) const {
   return entry;
 }
 
-std::optional<std::string> Journal::replay(int64_t step,
+std::optional<std::string> Journal::replay(int64_t step, bool is_forced,
                                            const std::function<void(const JournalEntry&)>& redo) {
   std::optional<std::string> fault;
   std::set<fs::path> unused{fs::directory_iterator(folder_), {}};
@@ -115,6 +115,15 @@ std::optional<std::string> Journal::replay(int64_t step,
       entry = read(path_of(step));
     } catch (const NewerVersionError&) {
       throw;
+    } catch (const OtherSettings& error) {
+      if (!is_forced) {
+        throw OtherSettings(
+            "{}. Use those, which options.toml has, or another --out; --force-resume takes the "
+            "steps after {} again",
+            error.what(), step);
+      }
+      fault = error.what();
+      continue;
     } catch (const InputError& error) {
       fault = error.what();
       continue;

@@ -28,6 +28,12 @@ struct JournalEntry {
   RoundSum sum;            // without fragments, if the round was skipped
 };
 
+// The journal's rounds were taken with other settings than the run now has.
+class OtherSettings : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 // The rounds since the coordinator's last checkpoint, one file each. A round is written before any
 // site is told of it, so a coordinator that is killed loses none.
 class Journal {
@@ -36,8 +42,9 @@ class Journal {
   Journal(fs::path folder, uint64_t settings, UpdateShape shape);
 
   // Gives `redo` each round from `step` on, and deletes the rest. Returns why, if it could not go
-  // on to the newest. Throws InputError if a later release has written one.
-  std::optional<std::string> replay(int64_t step,
+  // on to the newest. Throws with nothing deleted if a later release has written one, or unless it
+  // `is_forced`, if one has OtherSettings.
+  std::optional<std::string> replay(int64_t step, bool is_forced,
                                     const std::function<void(const JournalEntry&)>& redo);
 
   // Returns a task that makes the entry safe from a power cut too.

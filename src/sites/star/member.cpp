@@ -205,7 +205,10 @@ class LocalSteps final : public Member {
   void merge(const Verdict& verdict) {
     // Each change makes room for what the steps since have added, which is exactly 0 if none has.
     const SliceValues& since = *change_;
-    for (size_t i = 0; i < shared_.size(); ++i) since[i].tensor().neg_().add_(change_of(i));
+    for (size_t i = 0; i < shared_.size(); ++i) {
+      since[i].tensor().neg_().add_(change_of(i));
+      if (verdict.is_refused) since[i].zero();
+    }
     uplink_.take_sum(verdict, [&](size_t i, const at::Tensor& sum) { shared_[i].add_(sum); });
     for (size_t i = 0; i < shared_.size(); ++i)
       store(slices()[i].master, since[i].tensor().add_(shared_[i]));

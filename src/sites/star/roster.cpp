@@ -62,8 +62,11 @@ void Roster::admit(const LinkHub::Session& link) {
     link.refuse(reason);
     return;
   }
-  joined_at_ = now_;
-  members_.emplace(link.site(), Member{link, {spec_.shape, spec_.most_steps}});
+  const bool is_awaited = seen_.insert(link.site()).second;
+  if (is_awaited) joined_at_ = now_;
+  members_.emplace(
+      link.site(),
+      Member{.link = link, .update = {spec_.shape, spec_.most_steps}, .is_awaited = is_awaited});
   send(link.site(), spec_.terms(link.site()));
 }
 
@@ -100,12 +103,16 @@ bool Roster::read(Member& member) {
       member.link.leave();
       return false;
     }
+    // Otherwise a site that never read would have its sums pile up here.
+    if (message->kind == MessageKind::kAnnouncement &&
+        std::ranges::count(member.letters, MessageKind::kVerdict, &Letter::kind) > 0)
+      throw protocol::ProtocolError("began an update before it had the last verdict");
     if (member.is_ready) {
       member.update.take(*std::move(message));
       continue;
     }
     member.is_ready = true;
-    joined_at_ = now_;
+    if (member.is_awaited) joined_at_ = now_;
     ++version_;
     std::ranges::move(spec_.start(site), std::back_inserter(member.letters));
   }
@@ -149,7 +156,8 @@ void Roster::check_quorum() {
   const int present = count_present();
   if (present >= spec_.min_sites) hopeful_at_ = now_;
   for (const auto& [site, member] : members_) {
-    if (!member.is_ready) hopeful_at_ = std::max(hopeful_at_, member.progressed_at);
+    if (member.is_awaited && !member.is_ready)
+      hopeful_at_ = std::max(hopeful_at_, member.progressed_at);
   }
   if (now_ - hopeful_at_ <= spec_.timeout) return;
   std::vector<std::string> names(done_.begin(), done_.end());
@@ -196,6 +204,7 @@ void Roster::send_to_all(const Letter& letter) {
 
 void Roster::begin_round() {
   has_begun_ = true;
+  seen_.clear();
   for (auto& [site, member] : members_) member.update = {spec_.shape, spec_.most_steps};
 }
 

@@ -67,6 +67,7 @@ class Roster {
   // From now on, a site that is ready has only to say that it has written the model.
   void begin_farewell();
   bool all_are_done() const;
+  const std::set<std::string>& done() const { return done_; }
 
   // Ends every session. With a reason the sites stop too, and otherwise they wait for a restart.
   void dismiss(const std::string& reason = "");
@@ -79,6 +80,7 @@ class Roster {
     UpdateReader update;
     std::deque<Letter> letters;
     std::shared_ptr<const std::string> next;  // the bytes of the first letter
+    bool is_awaited = false;                  // this is its first session since a round ended
     bool is_ready = false;
     bool is_in_reach = true;
     uint64_t progress = 0;
@@ -99,13 +101,14 @@ class Roster {
   LinkHub& hub_;
   RosterSpec spec_;
   std::map<std::string, Member> members_;
+  std::set<std::string> seen_;  // since a round ended, so that no site can hold up the run for ever
   std::set<std::string> done_;
   int64_t version_ = 0;
   bool has_begun_ = false;  // a round has ended since the coordinator started
   bool is_farewell_ = false;
   Clock::time_point now_ = Clock::now();
   Clock::time_point hopeful_at_ = now_;  // when there were enough sites, or one was on its way
-  Clock::time_point joined_at_ = now_;   // when a site last connected or became ready
+  Clock::time_point joined_at_ = now_;   // when an awaited site last connected or became ready
 };
 
 }  // namespace farspan::star

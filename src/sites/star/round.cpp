@@ -1,8 +1,10 @@
 #include "sites/star/round.h"
 
+#include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace farspan::star {
@@ -70,7 +72,8 @@ void Round::add_next_fragment() {
   for (const auto& [site, weight] : weights()) {
     const at::Tensor values =
         decode_fragment(fragment, spec_.wire, updates_.at(site)->fragments[index]);
-    if (!all_finite(values)) {
+    // Finite values can still be so large that the norm of the sum would overflow.
+    if (!std::isfinite(at::linalg_vector_norm(values).item<float>())) {
       refused_.insert(site);
       sums_.clear();
       return;

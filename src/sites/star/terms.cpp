@@ -77,7 +77,7 @@ void check_same_model(const Terms& terms, const ModelIdentity& own, const Tensor
     throw InputError("--model {} has other {} than the coordinator's; give all the same one", name,
                      has_same_config ? "weights" : "settings in config.json");
   }
-  if (!has_same_engine && own.weights.empty()) {
+  if (!has_same_engine && own.is_drawn) {
     throw InputError(
         "--model {} has no weights, and each engine draws its own; use the coordinator's --engine "
         "{}",

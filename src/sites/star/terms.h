@@ -15,7 +15,8 @@ struct ModelIdentity {
   std::string engine;
   std::string architecture;  // as that engine reads it
   std::string config;
-  std::string weights;  // empty if they are drawn from the seed
+  std::string weights;
+  bool is_drawn = false;  // from the seed; this is not sent
 };
 
 // What the coordinator tells a site first.
