@@ -46,7 +46,7 @@ file(GLOB device_sources CONFIGURE_DEPENDS device/*.cpp)
 add_executable(device_test ${device_sources})
 farspan_test_options(device_test)
 target_link_libraries(device_test PRIVATE engine_tests farspan_frontends_module)
-set(training *EveryLayout.*:Layouts.*:Pipelines.*:Training.*:NextStep.*:Storage.*:*EveryFamily.Trains*)
+set(training *EveryLayout.*:Layouts.*:Pipelines.*:Stars.*:Training.*:NextStep.*:Storage.*:*EveryFamily.Trains*)
 farspan_add_test(device device_test --gtest_filter=${training}:OnNccl.*:Gpu*)
 farspan_add_test(device_staged device_test --gtest_filter=${training} --staged)
 

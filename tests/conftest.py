@@ -26,6 +26,15 @@ def keys(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def star_keys(tmp_path_factory):
+    from stars import NAMES, keygen
+
+    folder = tmp_path_factory.mktemp("star-keys")
+    keygen(folder, "--sites", ",".join(NAMES))
+    return folder
+
+
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"

@@ -9,11 +9,12 @@ import tempfile
 from pathlib import Path
 
 from chaos.library import Library
+from chaos.many_sites import ManySites
 from chaos.one_site import Replicas, Sharded
 from chaos.two_sites import TwoSites
 
 # With each one's share of the faults.
-SCENARIOS = {Sharded: 0.15, Replicas: 0.2, TwoSites: 0.5, Library: 0.15}
+SCENARIOS = {Sharded: 0.1, Replicas: 0.15, TwoSites: 0.4, ManySites: 0.25, Library: 0.1}
 
 
 def main():

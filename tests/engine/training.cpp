@@ -6,6 +6,7 @@
 
 #include "base/hash.h"
 #include "data/cursor.h"
+#include "engine/star.h"
 #include "engine/two_sites.h"
 #include "frontends/cli/resolve.h"
 #include "frontends/cli/site_job.h"
@@ -163,11 +164,15 @@ Trained TrainingTest::train(const Recipe& recipe) const {
     Trainer trainer(job, Mesh::make(rank.context, job.parallel.layout, rank.world, rank.make_group),
                     site);
     job.model.source.fill(trainer.model().slices(), job.run.seed, *rank.context.activity());
+    if (Synchronizer* other = trainer.synchronizer()) other->join(trainer.optimizer().state());
     first[index] = snapshot(trainer.optimizer().state());
     outcomes[index] = take_steps(recipe, job, trainer, index);
     last[index] = snapshot(trainer.optimizer().state());
   };
-  if (recipe.cloud_ranks == 0) {
+  if (recipe.sync_every) {
+    run_star(result.cluster, resolve_job(own), *recipe.sync_every, folder_ / "star",
+             [&](const Rank& rank, const Site& site) { serve(resolve_job(own), rank, site); });
+  } else if (recipe.cloud_ranks == 0) {
     result.cluster.run(
         [&](const Rank& rank) { serve(resolve_job(own), rank, Site(rank.context, rank.world)); });
   } else {

@@ -41,7 +41,8 @@ struct Recipe {
   int cloud_ranks = 0;     // if any, the ranks above are an edge's
   std::string cloud_flags;
   bool on_nccl = false;
-  bool on_cpu = false;  // even if the tests have GPUs
+  bool on_cpu = false;                // even if the tests have GPUs
+  std::optional<int64_t> sync_every;  // if set, the ranks are a coordinator's one site
 };
 
 // Members of config.json for layers that are large enough for NCCL's own collectives.

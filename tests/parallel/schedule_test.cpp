@@ -156,6 +156,27 @@ TEST(LayerPlans, GiveTheEdgeTheEndsAndTheCloudTheMiddle) {
   EXPECT_THAT(bounds_of(12, 1, 2, cloud({2, 3})), ElementsAre(2, 6, 6, 9));
 }
 
+TEST(LayerPlans, FollowTheSpeedsOfTheStages) {
+  const auto counts = [](std::vector<double> speeds, double head_cost, bool has_ends = true) {
+    const LayerPlan plan{{0, 12}, head_cost,        static_cast<int>(speeds.size()), {}, has_ends,
+                         {},      std::move(speeds)};
+    std::vector<int64_t> lengths;
+    for (const Interval layers : plan.chunks()) lengths.push_back(layers.length);
+    return lengths;
+  };
+  EXPECT_THAT(counts({3, 1}, 4), ElementsAre(0, 4, 8));
+  EXPECT_THAT(counts({1, 3}, 4), ElementsAre(0, 12, 0));
+  EXPECT_THAT(counts({100, 1, 1}, 0), ElementsAre(0, 1, 1, 10));
+  EXPECT_THAT(counts({1, 2, 3}, 4, /*has_ends=*/false), ElementsAre(2, 4, 6));
+}
+
+TEST(LayoutsBySpeed, WaitForTheSlowestTensorParallelRankAndIgnoreNoise) {
+  const Layout layout = Layout{.ranks = 8, .tp = 2, .pp = 2}.by_speed({9, 4, 2, 2, 1, 1, 1, 7});
+  EXPECT_THAT(layout.shares, ElementsAre(100, 60));
+  EXPECT_THAT(layout.stage_speeds, ElementsAre(100, 33.3));
+  EXPECT_THAT(Layout{.ranks = 2}.by_speed({100, 95}).shares, ElementsAre());
+}
+
 TEST(LayerPlans, RefuseWhatCannotFit) {
   const auto refusal = [](const char* words) {
     return ThrowsMessage<InputError>(HasSubstr(words));
