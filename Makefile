@@ -8,7 +8,7 @@ export PYTHON JOBS
 BUILD := build/dev
 COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
 
-.PHONY: demo demo-edge build test lint format bench fuzz sanitize stress families docs compare-release versions gpu-deps gpu-build gpu-check configure lint-tools
+.PHONY: demo demo-edge demo-sites build test lint format bench fuzz sanitize stress families docs compare-release versions gpu-deps gpu-build gpu-check configure lint-tools
 .NOTPARALLEL:
 
 demo: configure
@@ -21,6 +21,11 @@ demo: configure
 demo-edge: configure
 	$(COMPILE) --target farspan_python
 	scripts/demo-edge
+
+demo-sites: configure
+	scripts/python-env test
+	$(COMPILE) --target farspan_python
+	scripts/demo-sites
 
 build: configure
 	$(COMPILE)
