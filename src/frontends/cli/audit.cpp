@@ -95,7 +95,7 @@ class Audit {
 
 // On one line.
 std::string quoted_text(const at::Tensor& ids, const Tokenizer& tokenizer) {
-  const int64_t* first = ids.const_data_ptr<int64_t>();
+  const auto* first = ids.const_data_ptr<int64_t>();
   return json_quote(
       printable(tokenizer.decode({first, first + ids.numel()}, /*keep_special=*/true)));
 }

@@ -132,6 +132,7 @@ void check_site_names(const std::vector<std::string>& names) {
 
 std::vector<std::string> trusted_names(const KeyFile& file) {
   std::vector<std::string> names;
+  names.reserve(file.trusted.size());
   for (const Owned<X509>& trusted : file.trusted) names.push_back(protocol::name_of(trusted.get()));
   return names;
 }
@@ -182,7 +183,9 @@ std::vector<std::string> change_site_keys(const fs::path& folder, const SiteKeyC
   }
   const std::vector<std::string> names = trusted_names(coordinator);
   if (names.empty())
-    throw InputError("--withdraw would leave {} with no site; delete it instead", path.string());
+    throw InputError(
+        "--withdraw would leave {} with no site; stop the coordinator, and delete the file instead",
+        path.string());
 
   // A running coordinator follows its file, and must never see a part of it.
   const fs::path draft = path.string() + ".new";

@@ -134,8 +134,8 @@ bool Roster::watch(Member& member) const {
   if (std::exchange(member.progress, progress) != progress || member.update.report)
     member.progressed_at = now_;
 
-  const bool is_dispensable = count_present() >= spec_.min_sites && spec_.min_sites < spec_.sites;
-  const bool is_lost = is_dispensable && now_ - member.reached_at > grace_within(spec_.timeout);
+  const bool is_lost = now_ - member.reached_at > grace_within(spec_.timeout) &&
+                       spec_.min_sites < spec_.sites && count_present() >= spec_.min_sites;
   const bool has_stalled = is_in_reach && now_ - member.progressed_at > spec_.timeout;
   if (!is_lost && !has_stalled) return true;
   spec_.warn(fmt::format(

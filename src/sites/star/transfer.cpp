@@ -114,7 +114,7 @@ at::Tensor FragmentTransfer::gather(size_t fragment, const SliceValues& values) 
 
   const at::Tensor whole = at::zeros({plan_.fragments[fragment].values}, at::kFloat);
   for (size_t i = 0; i < sources.size(); ++i) {
-    const float* next = parts[i].const_data_ptr<float>();
+    const auto* next = parts[i].const_data_ptr<float>();
     for (const SharedRun& run : sources[i].runs) {
       std::copy_n(next, run.count, whole.data_ptr<float>() + sources[i].offset + run.in_first);
       next += run.count;
@@ -146,7 +146,7 @@ void FragmentTransfer::scatter(const std::function<at::Tensor(size_t)>& fragment
         incoming.push_back({part, Wire::kExact, at::kFloat, 0});
         continue;
       }
-      float* next = part.data_ptr<float>();
+      auto* next = part.data_ptr<float>();
       for (const SharedRun& run : runs)
         next = std::copy_n(whole.const_data_ptr<float>() + offset + run.in_first, run.count, next);
     }

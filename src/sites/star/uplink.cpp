@@ -76,8 +76,9 @@ std::string Uplink::receive(MessageKind kind, int64_t bytes) const {
   Message message{kind};
   wait_until([&] {
     std::optional<Message> next = shared_->peer.link().try_receive(rules, kPollInterval);
-    if (next) message = *std::move(next);
-    return next.has_value();
+    if (!next) return false;
+    message = *std::move(next);
+    return true;
   });
   if (message.kind == MessageKind::kHalt) throw_halt(printable(message.payload));
   return std::move(message.payload);
