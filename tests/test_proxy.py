@@ -29,7 +29,7 @@ def pump(source, sink, record):
 
 @contextmanager
 def proxy_to(port, answers):
-    """Gives the `answers` in turn, and the last for ever. Yields its address, and what it was sent."""
+    """Gives the `answers` in turn, then the last again. Yields its address, and what it got."""
     requests, tunnelled = [], bytearray()
 
     class Handler(socketserver.BaseRequestHandler):
