@@ -9,9 +9,11 @@ import sys
 from pathlib import Path
 
 from bench import suites
+from bench.coordinator import coordinator
 from bench.hosts import can_make_hosts
 from bench.links import links
 from bench.lossy_storage import qlora, state
+from bench.many_sites import exact_steps, local_quality, local_steps
 from bench.mirror import mirror
 from bench.quality import quality
 from bench.ranks import RunError
@@ -34,6 +36,7 @@ DEFAULT_SUITES = {
     "saving": saving,
     "sites": sites,
     "mirror": mirror,
+    "coordinator": coordinator,
     "engines": suites.engines,
     "vision": vision,
 }
@@ -44,16 +47,20 @@ DATA_SUITES = {
     "state": (state, "shakespeare.txt"),
     "qlora": (qlora, "shakespeare.txt"),
     "tuning": (tuning, "gsm8k.jsonl"),
+    "exact-steps": (exact_steps, "gsm8k.jsonl"),
+    "local-steps": (local_steps, "gsm8k.jsonl"),
+    "local-quality": (local_quality, "gsm8k.jsonl"),
 }
 ALL_SUITES = [*DEFAULT_SUITES, *DATA_SUITES]
-LOCAL_SUITES = {"memory", "footprint", "saving", "sites", "mirror", "vision", *DATA_SUITES}
+LOCAL_SUITES = {"memory", "footprint", "saving", "sites", "mirror", "coordinator", "vision"}
+LOCAL_SUITES |= DATA_SUITES.keys() - {"local-steps"}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     names = ", ".join(ALL_SUITES)
     parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"{names}; the last five only if named"
+        "suites", nargs="*", metavar="SUITE", help=f"{names}; the last eight only if named"
     )
     parser.add_argument("--repeats", type=int, default=3, help="runs per timing (3)")
     parser.add_argument("--out", type=Path, default="out/bench", help="JSON folder (%(default)s)")

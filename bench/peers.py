@@ -165,7 +165,9 @@ SETUPS = dict.fromkeys(BUILDERS, setup_wrapped) | {
 def train(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     config = LlamaConfig.from_pretrained(args.model, attn_implementation="sdpa", use_cache=False)
-    _, step = SETUPS[args.layout](config, args)
+    model, step = SETUPS[args.layout](config, args)
+    if args.fine_tune:
+        model.module.load_state_dict(LlamaForCausalLM.from_pretrained(args.model).state_dict())
     samples = [json.loads(line)["input_ids"] for line in args.data.read_text().splitlines()]
     args.out.mkdir(parents=True, exist_ok=True)
     for number, batch in enumerate(torch.tensor(samples).split(args.batch)[: args.steps], start=1):
@@ -174,6 +176,8 @@ def train(args: argparse.Namespace) -> None:
         if dist.get_rank() == 0:
             with (args.out / "metrics.jsonl").open("a") as file:
                 print(json.dumps(line), file=file)
+    if args.fine_tune and dist.get_rank() == 0:
+        model.module.save_pretrained(args.out / "model")
 
 
 def main() -> None:
@@ -188,6 +192,7 @@ def main() -> None:
     parser.add_argument("--bucket-mb", type=int, default=25, help="ddp")
     parser.add_argument("--power-rank", type=int, help="ddp: use PowerSGD")
     parser.add_argument("--half-gradients", action="store_true", help="ddp: fp16; fsdp2: bf16")
+    parser.add_argument("--fine-tune", action="store_true", help="ddp: load and save the weights")
     parser.add_argument("--gpipe", action="store_true", help="pipeline: instead of 1F1B")
     parser.add_argument("--wire", default="exact", help="library")
     parser.add_argument("--autocast", action="store_true", help="ddp: compute in bf16")

@@ -33,9 +33,10 @@ class Setting:
 
 
 @contextmanager
-def start_pinned(command: Sequence[str], core: int, log: Path) -> Iterator[Rank]:
+def start_pinned(command: Sequence[str], core: int | None, log: Path) -> Iterator[Rank]:
+    """Without a core, it runs wherever there is room."""
     cores = sorted(os.sched_getaffinity(0))
-    pinning = ["taskset", "--cpu-list", str(cores[core % len(cores)])]
+    pinning = [] if core is None else ["taskset", "--cpu-list", str(cores[core % len(cores)])]
     rank = Rank([*pinning, *command], os.environ | {"OMP_NUM_THREADS": "1"}, log)
     try:
         yield rank
