@@ -32,5 +32,8 @@ def test_the_reference_of_flags_is_current():
         return text.partition("## farspan export")[0]
 
     generated = run([sys.executable, ROOT / "scripts/flag_reference.py"])
-    assert "| `--lr X` | The peak learning rate | 0.0001 | train | edge, resume |" in generated
+    assert (
+        "| `--lr X` | The peak learning rate | 0.0001 | train, coordinator | edge, shared, resume |"
+        in generated
+    )
     assert tables((ROOT / "docs/flags.md").read_text()) == tables(generated), "run make docs"

@@ -33,6 +33,12 @@ TIMEOUT = 4
 STOPPED = 128 + signal.SIGTERM
 
 
+def assert_only_the_log_has_grown(out, before):
+    after = contents(out)
+    assert after["link.log"].startswith(before["link.log"])
+    assert after | {"link.log": before["link.log"]} == before
+
+
 @pytest.fixture
 def pair(tmp_path, keys):
     return Pair(tmp_path, keys, small_job(tmp_path, num_hidden_layers=4) | {"save_every": 0})
@@ -162,7 +168,7 @@ def test_a_cloud_with_its_id_but_no_checkpoint_is_refused_and_nothing_is_deleted
     message = pair.refuse(steps=9)
     assert "would discard the run" in message
     assert "--mirror-cloud" in message
-    assert contents(pair.edge_out) == before
+    assert_only_the_log_has_grown(pair.edge_out, before)
 
 
 def test_a_half_whose_partner_was_never_saved_does_not_block_a_fresh_start(pair):
@@ -300,7 +306,7 @@ def test_the_edge_s_command_again_says_that_the_run_is_complete(pair):
     before = contents(pair.edge_out)
     with pair.edge(steps=3) as edge:
         assert "The run is complete at step 3." in edge.finish(seconds=60)
-    assert contents(pair.edge_out) == before
+    assert_only_the_log_has_grown(pair.edge_out, before)
     pair.finish(steps=3)  # a cloud that was started again too is not left waiting
     with pair.edge(steps=4, timeout=1) as edge:
         assert "no connection with the cloud" in only_error(edge.finish(1))
