@@ -37,6 +37,11 @@ std::string describe_rounds(const star::Terms& terms) {
                      counted(terms.sync_every, "local step"), bytes);
 }
 
+bool is_default(const char* name, const Options& options) {
+  const Option& option = *find_option(name);
+  return option.show(options) == option.show({});
+}
+
 void check_coordinator_options(const Options& options) {
   if (options.min_sites > options.sites)
     throw InputError("--min-sites {} is more than --sites {}", options.min_sites, options.sites);
@@ -45,7 +50,7 @@ void check_coordinator_options(const Options& options) {
         "--sync-every sends changes of the weights, and no gradients; give --weight-wire in place "
         "of --grad-wire");
   for (const char* name : {"weight-wire", "outer-lr", "outer-momentum"}) {
-    if (options.sync_every == 0 && find_option(name)->show(options) != find_option(name)->show({}))
+    if (options.sync_every == 0 && !is_default(name, options))
       throw InputError("--{} needs --sync-every at a coordinator", name);
   }
 }
@@ -145,10 +150,9 @@ int run_coordinator_command(const Options& options, Host& host) {
 
 void check_before_joining(Options options, int ranks, Host& host, Console& console,
                           Activity& activity) {
-  const Options usual;
   for (const char* name :
        {"epochs", "save-every", "save-minutes", "keep-checkpoints", "force-resume"}) {
-    if (find_option(name)->show(options) == find_option(name)->show(usual)) continue;
+    if (is_default(name, options)) continue;
     throw InputError(
         "--{} is not for a site that joins, since the coordinator counts the steps and keeps the "
         "checkpoints",
