@@ -5,7 +5,8 @@ from types import ModuleType
 from torch import Tensor, device
 
 # Each row is a name, its value's form, section, help and default, the commands that take it,
-# whether an edge sends it to its cloud, and whether a resumed run must keep it.
+# whether an edge sends it to its cloud, whether a coordinator sends it to its sites, and whether a
+# resumed run must keep it.
 def option_table() -> list[tuple[str, str, str, str, str, list[str], bool, bool, bool]]: ...
 def run_command(arguments: list[bytes], host: ModuleType, /) -> int: ...
 def is_nccl(backend_of_one_rank: object, /) -> bool: ...

@@ -174,7 +174,7 @@ class Coordinator {
       metrics.loss += part.report.loss * static_cast<double>(tokens);
     }
     metrics.loss /= static_cast<double>(metrics.tokens);
-    metrics.input_tokens = metrics.tokens;  // the sites count only those for it
+    metrics.input_tokens = metrics.tokens;  // the sites report only their supervised tokens
     return metrics;
   }
 

@@ -70,8 +70,7 @@ std::string advice_on_waiting(const Job& job) {
     return "--grad-wire int4 or a larger --batch would help, or --shares auto if the ranks are "
            "unequal";
   return "a larger --batch would spread the same bytes over more work; use --shares auto if the "
-         "ranks "
-         "are unequal";
+         "ranks are unequal";
 }
 
 std::string explain_memory(const Job& job, const Options& options) {
