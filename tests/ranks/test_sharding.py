@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import farspan
+from farspan._shard import sharding_of
 
 
 def forward_backward(model, rank, step, **options):
@@ -355,3 +356,18 @@ def test_misuse_raises_clear_errors():
         farspan.shard(farspan.shard(Blocks()))
     with pytest.raises(TypeError, match="full_state_dict"):
         copy.deepcopy(farspan.shard(Blocks()))
+
+
+def test_a_call_that_outlives_its_graph_is_not_taken_for_a_later_one():
+    """torch.compile keeps the hooks' frames until the garbage collector runs, on one rank first."""
+    model, kept = Blocks(), []
+
+    def work(one, rank, step):
+        if one is model and rank == step == 0:
+            calls = sharding_of(model)._calls
+            for block in model.blocks:
+                block.register_forward_pre_hook(lambda *_: kept.append(calls[-1]))
+        forward_backward(one, rank, step)
+
+    assert_trains_as_plain(model, work, steps=10)
+    assert len(kept) == (30 if dist.get_rank() == 0 else 0)

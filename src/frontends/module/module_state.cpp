@@ -248,7 +248,8 @@ void ShardedModuleState::start_backward() {
   const auto& graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
   for (const std::weak_ptr<UnitCall>& weak : calls_) {
     const std::shared_ptr<UnitCall> call = weak.lock();
-    if (!call || !graph.contains(static_cast<torch::autograd::Node*>(call->node))) continue;
+    const std::shared_ptr<void*> node = call ? call->node.lock() : nullptr;
+    if (!node || !graph.contains(static_cast<torch::autograd::Node*>(*node))) continue;
     pending_.insert(call.get());
     ++units_[call->unit].pending_calls;
   }

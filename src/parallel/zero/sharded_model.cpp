@@ -199,8 +199,9 @@ void ShardedModel::prefetch_and_reshard() {
 
 void ShardedModel::enter(const std::shared_ptr<UnitCall>& call) {
   const UnitState& unit = units_[call->unit];
+  const auto node = std::make_shared<void*>();  // owned by the node, through its closure
   Tensors values = differentiable({anchor_}, [&] {
-    ForwardResult traced{{}, {}, [this, call](const Tensors&, const Tensors& gradients) {
+    ForwardResult traced{{}, {}, [this, call, node](const Tensors&, const Tensors& gradients) {
                            finish_call_backward(*call, gradients);
                            return Tensors{};
                          }};
@@ -210,7 +211,8 @@ void ShardedModel::enter(const std::shared_ptr<UnitCall>& call) {
     return traced;
   });
   call->token = values.back();
-  call->node = call->token.grad_fn().get();
+  *node = call->token.grad_fn().get();
+  call->node = node;
   values.pop_back();
   for (size_t i = 0; i < unit.parameters.size(); ++i) {
     if (!unit.parameters[i]->trainable()) values[i] = values[i].detach();

@@ -29,9 +29,11 @@ struct UnitCall {
   int unit = 0;
   bool reads_in_backward = false;
   State state = State::kInForward;
-  Tensors values;               // of the unit's parameters, until the call is closed
-  at::Tensor token;             // joins the two nodes of Note [Unit boundaries]
-  void* node = nullptr;         // the autograd node that ends its backward
+  Tensors values;    // of the unit's parameters, until the call is closed
+  at::Tensor token;  // joins the two nodes of Note [Unit boundaries]
+  // The address of the autograd node that ends its backward. It expires with the node: a call can
+  // outlive its graph, and a node of a later graph may then get the same address.
+  std::weak_ptr<void*> node;
   std::shared_ptr<void> owner;  // is kept alive as long as the call's graph
 };
 
