@@ -6,6 +6,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "adapt.h"
 #include "base/error.h"
 #include "frontends/module/layers.h"
 #include "frontends/module/saving.h"
@@ -78,6 +79,7 @@ void bind_communicator(py::module_& module) {
              communicator.start_mean(std::move(gradients), Wire::kFp8,
                                      callable<void, const std::string&>(std::move(done)));
            })
+      .def("refuse_together", &Communicator::refuse_together, NoGil())
       .def("own_part", own_part, NoGil())
       .def("sum_gradients_of", sum_gradients_over);
 }
@@ -125,13 +127,20 @@ std::shared_ptr<ShardedModuleState> wrap(const std::vector<std::string>& units,
                                          const std::vector<WeightRow>& rows, int zero,
                                          std::string wire, CommunicatorPointer replicas,
                                          CommunicatorPointer tensor, py::object on_unshard,
-                                         py::object buffers) {
+                                         py::object buffers, py::object on_gradients,
+                                         py::object initial_value) {
   ShardedModuleState::Settings settings{zero,
                                         std::move(wire),
                                         std::move(replicas),
                                         std::move(tensor),
                                         callable<void, int, bool>(std::move(on_unshard)),
-                                        callable<Tensors>(std::move(buffers))};
+                                        callable<Tensors>(std::move(buffers)),
+                                        callable<void>(std::move(on_gradients))};
+  if (!initial_value.is_none()) {
+    settings.initial_value = [held = hold(std::move(initial_value))](size_t weight) {
+      return in_python<InputError>([&] { return (*held)(weight).cast<at::Tensor>(); });
+    };
+  }
   std::vector<ShardedModuleState::Weight> weights;
   weights.reserve(rows.size());
   for (const auto& [name, unit, leaf, shard, split] : rows)
@@ -154,7 +163,10 @@ void bind_module_state(py::module_& module) {
             model.wait_and_reshard(purpose.c_str());
           },
           NoGil())
+      .def("is_sharded", &ShardedModuleState::is_sharded)
+      .def("shard_of", &ShardedModuleState::shard_of)
       .def("whole", whole_weight, NoGil())
+      .def("whole_values", whole_values, NoGil())
       .def(
           "save",
           [](ShardedModuleState& model, const fs::path& folder,

@@ -1,6 +1,8 @@
 """Collectives that can quantize values for sending, and always sum in fp32."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -27,6 +29,23 @@ def communicator_of(group: dist.ProcessGroup | None, device: torch.device) -> _c
             backend, host = _duplicate_backend(group, device)
         known[device] = _core.Communicator(backend, device, host)
     return known[device]
+
+
+@contextmanager
+def refusing_together(*communicators: _core.Communicator) -> Iterator[None]:
+    """If the block raises ValueError on any rank, every rank does, so that none is left waiting."""
+    problem = ""
+    try:
+        yield
+    except ValueError as error:
+        problem = str(error)
+    for communicator in communicators:
+        try:
+            communicator.refuse_together(problem)
+        except ValueError as error:  # noqa: PERF203, the next group must hear of it too
+            problem = str(error)
+    if problem:
+        raise ValueError(problem)
 
 
 def _duplicate_backend(group: dist.ProcessGroup, device: torch.device) -> tuple[object, object]:

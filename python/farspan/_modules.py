@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 Units = Iterable[nn.Module | type[nn.Module]]
+Place = tuple[dict[str, Any], str]  # a module's dictionary of parameters or buffers, and a key
 
 
 def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -54,6 +56,9 @@ class ParameterInfo:
     unit: int
     attributes: list[tuple[nn.Module, str]] = field(default_factory=list)
 
+    def places(self) -> list[Place]:
+        return [(module._parameters, name) for module, name in self.attributes]
+
 
 def assign_parameters(model: nn.Module, units: Iterable[nn.Module]) -> list[ParameterInfo]:
     """Assigns each parameter to its innermost unit, or to the root if several units share it."""
@@ -84,6 +89,30 @@ def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
         for name, buffer in module._buffers.items()
         if buffer is not None and name not in module._non_persistent_buffers_set
     }
+
+
+def place_of(model: nn.Module, name: str) -> Place:
+    owner, _, key = name.rpartition(".")
+    module = model.get_submodule(owner)
+    return (module._parameters if key in module._parameters else module._buffers), key
+
+
+@contextmanager
+def substituted(substitutes: Iterable[tuple[Place, Tensor]]) -> Iterator[None]:
+    """Puts other tensors in these places for the length of the block."""
+    originals = []
+    try:
+        for (table, key), substitute in substitutes:
+            originals.append((table, key, table[key]))
+            table[key] = substitute
+        yield
+    finally:
+        for table, key, original in reversed(originals):
+            table[key] = original
+
+
+def on_meta(parameter: nn.Parameter) -> nn.Parameter:
+    return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -8,17 +8,11 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 from plain import assert_trains_as_plain, noise, sgd
+from tiny_llama import SIZES
 from torch import nn
 
 import farspan
 
-SIZES = {
-    "hidden_size": 16,
-    "intermediate_size": 24,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-}
-TEXT_SIZES = SIZES | {"vocab_size": 50}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
@@ -37,9 +31,7 @@ def t5():
 
 
 def llama_with_peft(reentrant):
-    model = hf.LlamaForCausalLM(
-        hf.LlamaConfig(**TEXT_SIZES, tie_word_embeddings=True, use_cache=False)
-    )
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES, tie_word_embeddings=True, use_cache=False))
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     model.enable_input_require_grads()
     return peft.get_peft_model(
@@ -49,7 +41,7 @@ def llama_with_peft(reentrant):
 
 def mixtral():
     experts = {"num_local_experts": 8, "num_experts_per_tok": 2, "output_router_logits": True}
-    return hf.MixtralForCausalLM(hf.MixtralConfig(**TEXT_SIZES, **experts, num_key_value_heads=1))
+    return hf.MixtralForCausalLM(hf.MixtralConfig(**SIZES, **experts, num_key_value_heads=1))
 
 
 def on_tokens(model, rank, step):
@@ -64,7 +56,7 @@ def on_images(model, rank, step):
 
 
 MODELS = {
-    "BERT": (lambda: hf.BertForMaskedLM(hf.BertConfig(**TEXT_SIZES, **NO_DROPOUT)), on_tokens),
+    "BERT": (lambda: hf.BertForMaskedLM(hf.BertConfig(**SIZES, **NO_DROPOUT)), on_tokens),
     "T5": (t5, on_tokens),
     "ViT": (
         lambda: hf.ViTForImageClassification(

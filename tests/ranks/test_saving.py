@@ -64,3 +64,53 @@ def test_state_dict_of_a_sharded_model_raises():
     with pytest.raises(RuntimeError, match="only shards"):
         model.state_dict()
     assert bool(farspan.full_state_dict(model, keep=dist.get_rank() == 0)) == (dist.get_rank() == 0)
+    with pytest.raises(RuntimeError, match="only shards"):
+        model.head.state_dict()
+
+
+def test_a_part_has_a_full_state_dict_but_no_checkpoint(folder):
+    model, _ = start()
+    part, whole = farspan.full_state_dict(model.blocks), farspan.full_state_dict(model)
+    assert len(part) == len(whole) - 2
+    assert all(values.equal(whole[f"blocks.{name}"]) for name, values in part.items())
+    with pytest.raises(ValueError, match="only a part of the model"):
+        farspan.save(folder, model.blocks)
+
+
+def test_load_state_dict_takes_whole_weights(zero):
+    model, plain = farspan.shard(Blocks(), zero), Blocks()
+    model(noise(0))
+    model.load_state_dict(plain.state_dict())
+    torch.testing.assert_close(model(noise(0)), plain(noise(0)))
+
+
+def test_extra_state_comes_back(folder):
+    model, optimizer = start()
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2])
+    take_step(model, optimizer, 0)
+    scheduler.step()
+    extra = {"step": 1, "scheduler": scheduler.state_dict()}
+    farspan.save(folder, model, optimizer, extra=extra | {"rank": dist.get_rank()})
+    assert farspan.load(folder, *start()) == extra | {"rank": 0}
+    farspan.save(folder, model)
+    assert farspan.load(folder, model) == {}
+
+
+def test_extra_state_that_could_not_be_loaded_is_refused_on_every_rank(folder):
+    model, optimizer = start()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    with pytest.raises(ValueError, match=r"rank 1: extra\['scheduler'\].*pass its state_dict"):
+        farspan.save(folder, model, extra={"scheduler": scheduler} if dist.get_rank() == 1 else {})
+    assert not folder.exists()
+
+
+def test_quantized_optimizer_state_is_refused_on_every_rank(folder):
+    from torchao.optim import AdamW8bit
+
+    model = farspan.shard(nn.Linear(64, 512))  # small shards would get fp32 state
+    optimizer = AdamW8bit(model.parameters())
+    model(noise(0, shape=(3, 64))).mean().backward()
+    with torch.compiler.set_stance("force_eager"):
+        optimizer.step()
+    with pytest.raises(ValueError, match="exp_avg is quantized or not element-wise"):
+        farspan.save(folder, model, optimizer)

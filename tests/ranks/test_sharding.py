@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import farspan
-from farspan._shard import sharding_of
+from farspan._sharding import sharding_of
 
 
 def forward_backward(model, rank, step, **options):
@@ -371,3 +372,27 @@ def test_a_call_that_outlives_its_graph_is_not_taken_for_a_later_one():
 
     assert_trains_as_plain(model, work, steps=10)
     assert len(kept) == (30 if dist.get_rank() == 0 else 0)
+
+
+def test_clipping_with_pytorch_warns_where_its_norm_is_wrong(zero):
+    model = farspan.shard(Blocks(), zero)
+    forward_backward(model, dist.get_rank(), 0)
+    assert all(type(copy.deepcopy(p.grad)) is torch.Tensor for p in model.parameters())
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        norm = farspan.clip_grad_norm_(model, 100)
+        sgd(model).step()
+        assert not warned
+        local_norm = nn.utils.clip_grad_norm_(model.parameters(), 100)
+    if zero == 0 or dist.get_world_size() == 1:
+        assert not warned
+        torch.testing.assert_close(local_norm, norm)
+    else:
+        assert "call farspan.clip_grad_norm_" in str(warned[0].message)
+
+
+def test_a_move_to_the_same_device_changes_nothing(zero):
+    def work(model, rank, step):
+        forward_backward(model.to("cpu:0"), rank, step)
+
+    assert_trains_as_plain(Blocks(), work, zero=zero)

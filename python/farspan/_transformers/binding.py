@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from farspan._modules import place_of
 from farspan._transformers.skeleton import OUTER, Skeleton
 from farspan._transformers.stored import Source, Weights
 
@@ -54,7 +55,7 @@ class Binder:
         }
         self._places: dict[str, list[tuple[dict[str, Any], str]]] = {}
         for aliases in skeleton.aliases.values():
-            places = [skeleton.place_of(alias) for alias in aliases]
+            places = [place_of(skeleton.model, alias) for alias in aliases]
             self._places |= dict.fromkeys(aliases, places)
             for table, key in places:
                 table[key] = _Absent.like(table[key], skeleton.device)

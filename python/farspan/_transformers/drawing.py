@@ -1,12 +1,11 @@
 """Draws a new model's weights with transformers' initializer, one module at a time."""
 
-import zlib
-
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 
+from farspan._initializer import Initializer, initialize
 from farspan._transformers.skeleton import Skeleton
 from farspan._transformers.stored import StoredLayout, Weights
 
@@ -14,6 +13,7 @@ from farspan._transformers.stored import StoredLayout, Weights
 class Drawer:
     def __init__(self, skeleton: Skeleton, layout: StoredLayout) -> None:
         self._skeleton, self._layout = skeleton, layout
+        self._initializer = initializer_of(skeleton.model)
         # A layer's experts are drawn together, and the engine asks for them one by one.
         self._spare: dict[tuple[str, int], torch.Tensor] = {}
 
@@ -27,8 +27,10 @@ class Drawer:
     def _with(self, tensor: str, seed: int) -> Weights:
         skeleton, layout = self._skeleton, self._layout
         source = next(s for s in layout.sources if any(tensor in one for one in s.parameters))
-        with torch.random.fork_rng(devices=[]):
-            weights = {name: _initial(skeleton, name, seed) for name in source.weights}
+        weights = {}
+        for name in source.weights:
+            blank = torch.zeros(skeleton.weights[name].shape)
+            weights[name] = initialize(skeleton.model, name, blank, self._initializer, seed)
         if tensor in layout.transposed:
             return {tensor: weights[tensor].t()}
         if tensor in weights:
@@ -36,22 +38,12 @@ class Drawer:
         return dict(loading.revert_weight_conversion(skeleton.model, weights))
 
 
-@torch.no_grad()
-def _initial(skeleton: Skeleton, name: str, seed: int) -> torch.Tensor:
-    """Only this weight leaves the meta device, so the initializer's other work costs nothing."""
-    path = name.split(".")
-    modules = [skeleton.model.get_submodule(".".join(path[:end])) for end in range(len(path))]
-    table, key = skeleton.place_of(name)
-    absent = table[key]
-    table[key] = weight = nn.Parameter(torch.zeros(absent.shape), requires_grad=False)
-    torch.default_generator.manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    try:
-        # As in transformers, a module's initializer runs after those of its parts.
-        for depth in reversed(range(len(modules))):
-            owner = next(
-                m for m in reversed(modules[: depth + 1]) if isinstance(m, PreTrainedModel)
-            )
-            owner._init_weights(modules[depth])
-    finally:
-        table[key] = absent
-    return weight.data
+def initializer_of(model: nn.Module) -> Initializer:
+    """Initializes a module as the nearest of transformers' models around it would."""
+    owners = {
+        module: owner
+        for owner in model.modules()
+        if isinstance(owner, PreTrainedModel)
+        for module in owner.modules()
+    }
+    return lambda module: owners[module]._init_weights(module) if module in owners else None

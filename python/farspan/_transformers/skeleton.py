@@ -10,6 +10,8 @@ import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
+from farspan._modules import place_of
+
 Config = Any  # a transformers.PreTrainedConfig
 
 # The units, in the order of src/models/hosted/library.h. The layers follow, and then the head.
@@ -117,12 +119,6 @@ class Skeleton:
     def name_of(self, module: nn.Module) -> str:
         return self._names[module]
 
-    def place_of(self, name: str) -> tuple[dict[str, Any], str]:
-        """The dictionary in which a module keeps this parameter or buffer, and its key there."""
-        owner, _, key = name.rpartition(".")
-        module = self.model.get_submodule(owner)
-        return (module._parameters if key in module._parameters else module._buffers), key
-
     def rotary(self) -> Any:
         """The module beside the layers that computes rotary tables, or None."""
         decoder = self.model.get_submodule(self.name_of(self.layers).rpartition(".")[0])
@@ -171,7 +167,7 @@ class Skeleton:
         """Rotary tables and the like are in no file. The initializer computes them."""
         for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
             if name not in self.weights:
-                table, key = self.place_of(name)
+                table, key = place_of(self.model, name)
                 table[key] = torch.zeros_like(buffer, device=self.device)
         for module in self.model.modules():
             module._is_hf_initialized = False

@@ -8,7 +8,7 @@ layout that it was given. Conversions run in forward, where stacking costs nothi
 
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,20 +53,46 @@ def saved_shapes(skeleton: Skeleton) -> Shapes:
     return {name: list(tensor.shape) for name, tensor in saved.items()}
 
 
-def read_layout(skeleton: Skeleton, stored: Shapes) -> StoredLayout:
-    """Follows from_pretrained(). Raises RefusalError unless the tensors give every weight."""
-    model, layout = skeleton.model, StoredLayout()
+def rename_keys(
+    model: Any, weights: Weights, keys: Iterable[str]
+) -> Iterator[tuple[str, str, str | None]]:
+    """Yields each stored key, the weight that it gives, and its converter's pattern if any."""
     transforms = get_model_conversion_mapping(model)
     renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
     converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
+    for key in sorted(keys, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(
+            key, renamings, converters, model.base_model_prefix, weights
+        )
+        yield (key, key, None) if name not in weights and key in weights else (key, name, pattern)
+
+
+def converter_for(model: Any, pattern: str) -> Any:
+    return next(
+        one
+        for one in get_model_conversion_mapping(model)
+        if isinstance(one, loading.WeightConverter) and pattern in one.source_patterns
+    )
+
+
+def run_converter(
+    model: Any, converter: Any, name: str, tensors: Iterable[tuple[str, str, torch.Tensor]]
+) -> Weights:
+    """Each of `tensors` is a pattern, a stored key and its values. `name` is the first result."""
+    own = copy.deepcopy(converter)
+    for pattern, key, value in tensors:
+        own.add_tensor(name, key, pattern, value)
+    with _KeepGradients():
+        made = own.convert(name, model=model, config=model.config)
+    return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+
+
+def read_layout(skeleton: Skeleton, stored: Shapes) -> StoredLayout:
+    """Follows from_pretrained(). Raises RefusalError unless the tensors give every weight."""
+    layout = StoredLayout()
     first_name = {alias: name for name, aliases in skeleton.aliases.items() for alias in aliases}
     converted: dict[str, dict[str, list[str]]] = {}  # by weight and by the converter's pattern
-    for key in sorted(stored, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(
-            key, renamings, converters, model.base_model_prefix, skeleton.weights
-        )
-        if name not in skeleton.weights and key in skeleton.weights:
-            name, pattern = key, None
+    for key, name, pattern in rename_keys(skeleton.model, skeleton.weights, stored):
         if name not in skeleton.weights:
             layout.unused.append(key)
         elif pattern is not None:
@@ -82,17 +108,17 @@ def read_layout(skeleton: Skeleton, stored: Shapes) -> StoredLayout:
         if name not in converted:
             layout.sources.append(_renamed(skeleton, name, layout))
     for name, keys in converted.items():
-        converter = next(one for one in converters if next(iter(keys)) in one.source_patterns)
+        converter = converter_for(skeleton.model, next(iter(keys)))
         layout.sources.append(_converted(skeleton, name, converter, keys, stored))
 
     given = {first_name[name] for source in layout.sources for name in source.weights}
     if missing := [name for name in skeleton.aliases if name not in given]:
         raise RefusalError(f"has weights that lack {missing[0]}, which config.json calls for")
-    layout.unused = [key for key in layout.unused if not _is_recomputed(key)]
+    layout.unused = [key for key in layout.unused if not is_recomputed(key)]
     return layout
 
 
-def _is_recomputed(key: str) -> bool:
+def is_recomputed(key: str) -> bool:
     """Old files hold masks and rotary tables."""
     return bool(re.search(r"(inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$", key))
 
@@ -120,12 +146,8 @@ def _converted(
     flat = [(pattern, key) for pattern, group in keys.items() for key in group]
 
     def convert(values: list[torch.Tensor]) -> Weights:
-        own = copy.deepcopy(converter)
-        for (pattern, key), value in zip(flat, values, strict=True):
-            own.add_tensor(name, key, pattern, value)
-        with _KeepGradients():
-            made = own.convert(name, model=skeleton.model, config=skeleton.model.config)
-        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+        tensors = [(*source, value) for source, value in zip(flat, values, strict=True)]
+        return run_converter(skeleton.model, converter, name, tensors)
 
     made = convert([torch.empty(stored[key], device="meta") for _, key in flat])
     for weight, value in made.items():

@@ -97,6 +97,13 @@ void Communicator::agree(const std::string& what, const std::string& text) const
                    show_by_rank(all_gather_text(group_, text)));
 }
 
+void Communicator::refuse_together(const std::string& problem) const {
+  const auto failure = attempt_together(idle(), [&] {
+    if (!problem.empty()) throw Error("{}", problem);
+  });
+  if (failure) throw InputError("{}", *failure);
+}
+
 void Communicator::broadcast(const Tensors& tensors) const {
   std::vector<int> others(size() - 1);
   std::iota(others.begin(), others.end(), 1);

@@ -39,6 +39,8 @@ class Communicator {
 
   // Collective. Throws InputError on every rank unless all give the same `text`.
   void agree(const std::string& what, const std::string& text) const;
+  // Collective. Throws InputError on every rank if any gives a `problem` that is not empty.
+  void refuse_together(const std::string& problem) const;
   // These are collective, and record nothing for autograd.
   void broadcast(const Tensors& tensors) const;  // from the first rank, in place
   void all_reduce(const at::Tensor& values, Wire wire) const;

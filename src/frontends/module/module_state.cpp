@@ -95,7 +95,7 @@ void ShardedModuleState::build(const std::vector<std::string>& names) {
   units.reserve(names.size());
   for (const std::string& name : names) units.push_back({name, {}});
   units_.resize(units.size());
-  Tensors first_values = settings_.buffers();
+  Tensors first_values;
   for (const Weight& weight : weights_) {
     units_.at(weight.unit).weights.push_back(parameters_.size());
     Parameter& parameter = parameters_.emplace_back(weight.name, weight.leaf.sizes().vec(),
@@ -104,7 +104,7 @@ void ShardedModuleState::build(const std::vector<std::string>& names) {
     units[weight.unit].parameters.push_back(&parameter);
     first_values.push_back(weight.leaf);
   }
-  broadcast_if_different(*settings_.replicas, std::exchange(first_values, {}));
+  if (!settings_.initial_value) broadcast_if_different(*settings_.replicas, first_values);
 
   const Group& all = settings_.replicas->idle();
   const WorkSizes sizes = work_sizes(/*on_gpus=*/all.is_nccl_backed());
@@ -128,29 +128,47 @@ void ShardedModuleState::build(const std::vector<std::string>& names) {
   model_->observe(*this);
   std::map<std::string, Slice> by_name;
   for (const Slice& slice : model_->all_slices()) by_name.emplace(slice.piece.name, slice);
-  for (size_t i = 0; i < weights_.size(); ++i) {
-    slices_.push_back(by_name.at(weights_[i].name));
-    move_into_bucket(i);
-  }
+  for (const Weight& weight : weights_) slices_.push_back(by_name.at(weight.name));
+  fill_masters();
+}
+
+void ShardedModuleState::fill_masters() {
+  const auto initial_value = std::exchange(settings_.initial_value, nullptr);
+  Tensors replicated = settings_.buffers();
+  const auto failure = attempt_together(settings_.replicas->idle(), [&] {
+    for (size_t i = 0; i < weights_.size(); ++i) {
+      const at::Tensor& leaf = weights_[i].leaf;
+      const at::Tensor own = shard_of(i, initial_value ? initial_value(i) : leaf);
+      slices_[i].master.tensor().view_as(own).copy_(own.to(leaf.scalar_type()));
+      move_into_bucket(i, own.sizes());
+      if (initial_value && !is_sharded(i)) replicated.push_back(weights_[i].shard);
+    }
+  });
+  if (failure) throw InputError("{}", *failure);
+  broadcast_if_different(*settings_.replicas, replicated);
 }
 
 bool ShardedModuleState::is_sharded(size_t weight) const {
   return settings_.zero == 3 || (settings_.zero > 0 && parameters_[weight].trainable());
 }
 
-void ShardedModuleState::move_into_bucket(size_t weight) {
-  const at::Tensor& leaf = weights_[weight].leaf;
-  const Piece& piece = slices_[weight].piece;
-  const at::Tensor& master = slices_[weight].master.tensor();
-  master.copy_(leaf.flatten().slice(0, piece.region.begin, piece.region.end));
-  // A shard is flat, but keeps its number of dimensions, by which users choose weight decay.
-  Shape shape = piece.region.shape;
-  if (is_sharded(weight)) {
-    shape.assign(std::max<size_t>(1, shape.size()), 1);
-    shape[0] = master.numel();
+at::Tensor ShardedModuleState::shard_of(size_t weight, const at::Tensor& whole) const {
+  const Region& region = slices_.at(weight).piece.region;
+  if (whole.sizes() != at::IntArrayRef(region.shape)) {
+    throw InputError("{} has the shape {}, but was given values of the shape {}",
+                     weights_[weight].name, region.shape, whole.sizes().vec());
   }
+  if (!is_sharded(weight)) return whole;
+  // A shard is flat, but keeps its number of dimensions, by which users choose weight decay.
+  Shape shape(std::max<size_t>(1, region.shape.size()), 1);
+  shape[0] = region.end - region.begin;
+  return whole.flatten().slice(0, region.begin, region.end).reshape(shape);
+}
+
+void ShardedModuleState::move_into_bucket(size_t weight, at::IntArrayRef shape) {
+  const at::Tensor& leaf = weights_[weight].leaf;
   for (const at::Tensor& tensor : {leaf, weights_[weight].shard}) tensor.mutable_grad().reset();
-  weights_[weight].shard.set_data(master.view(shape));
+  weights_[weight].shard.set_data(slices_[weight].master.tensor().view(shape));
   leaf.set_data(leaf.new_empty({0}));
   if (settings_.zero == 3) shift_version(leaf, 1);
   if (!leaf.requires_grad()) return;
@@ -184,9 +202,26 @@ void ShardedModuleState::reshard(int unit) {
   }
 }
 
+// Module.to() can give a shard new memory without changing it, as for the device "cpu:0".
+void ShardedModuleState::reclaim_copied_shards() {
+  const c10::InferenceMode ordinary(false);
+  const c10::NoGradGuard no_grad;
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    const at::Tensor& shard = weights_[i].shard;
+    const at::Tensor& master = slices_[i].master.tensor();
+    if (shard.is_alias_of(master) || shard.dtype() != master.dtype() ||
+        shard.device() != master.device() || shard.numel() != master.numel()) {
+      continue;
+    }
+    shard.set_data(master.view_as(shard).copy_(shard));
+    shards_may_differ_ = true;
+  }
+}
+
 // Marks the gathered weights as stale if the optimizer may have changed the shards. Not every
 // optimizer raises their version counters, so a change is assumed while any shard has a gradient.
 void ShardedModuleState::sync_with_optimizer() {
+  reclaim_copied_shards();
   for (size_t i = 0; i < weights_.size(); ++i) {
     const at::Tensor& shard = weights_[i].shard;
     const bool refrozen = shard.requires_grad() != parameters_[i].trainable();
@@ -306,6 +341,7 @@ void ShardedModuleState::finish_backward() {
     shard.mutable_grad() = shard.grad().defined() ? shard.grad().add_(mean) : mean.variable_data();
   }
   settings_.replicas->broadcast(settings_.buffers());
+  if (settings_.on_gradients) settings_.on_gradients();
 }
 
 void ShardedModuleState::check_synced(const char* purpose) const {
@@ -319,15 +355,19 @@ void ShardedModuleState::check_synced(const char* purpose) const {
 const Mesh& ShardedModuleState::wait_and_reshard(const char* purpose) {
   check_synced(purpose);
   model_->wait_and_reshard();
+  reclaim_copied_shards();
   return model_->mesh();
 }
 
-double ShardedModuleState::clip(double limit, double p) const {
+double ShardedModuleState::clip(double limit, double p,
+                                const std::optional<std::set<size_t>>& chosen) const {
   check_synced("clip_grad_norm_");
   std::vector<ClippedTensor> all;
   all.reserve(weights_.size());
-  for (size_t i = 0; i < weights_.size(); ++i)
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    if (chosen && !chosen->contains(i)) continue;
     all.push_back({weights_[i].shard, is_sharded(i), weights_[i].split.has_value()});
+  }
   return clip_gradients(all, limit, p, settings_.replicas.get(), settings_.tensor.get());
 }
 

@@ -29,12 +29,17 @@ class ShardedModuleState final : public BackwardObserver,
     std::string wire = "exact";
     std::shared_ptr<Communicator> replicas;
     std::shared_ptr<Communicator> tensor;  // the tensor-parallel group, or null
-                                           // Called when a unit is unsharded or resharded.
+
+    // Called when a unit is unsharded or resharded.
     std::function<void(int unit, bool unsharded)> on_unshard;
-    std::function<Tensors()> buffers;  // kept equal to the first replica's
+    std::function<Tensors()> buffers;    // kept equal to the first replica's
+    std::function<void()> on_gradients;  // called when a backward has set the shards' `.grad`
+    // If set, it gives the whole weights one at a time, on any device, and the leaves give only
+    // their shapes. Nothing but this rank's part of the result is read.
+    std::function<at::Tensor(size_t weight)> initial_value;
   };
 
-  // Collective. All replicas start from the weights in the first replica's leaves.
+  // Collective. Without `initial_value`, all replicas start from the first replica's leaves.
   static std::shared_ptr<ShardedModuleState> make(const std::vector<std::string>& units,
                                                   std::vector<Weight> weights, Settings settings);
 
@@ -44,12 +49,15 @@ class ShardedModuleState final : public BackwardObserver,
   // While this is off, as in no_sync, backward leaves `.grad` alone, and ZeRO 0 and 1 send nothing.
   // Returns the previous setting.
   bool set_sync(bool sync) { return std::exchange(sync_gradients_, sync); }
-  double clip(double limit, double p) const;
+  // Clips the gradients of the `chosen` weights, or of all.
+  double clip(double limit, double p, const std::optional<std::set<size_t>>& chosen = {}) const;
 
   const Settings& settings() const { return settings_; }
   const std::vector<Weight>& weights() const { return weights_; }
   const Slice& slice(size_t weight) const { return slices_[weight]; }
   bool is_sharded(size_t weight) const;
+  // This rank's values of a tensor that has the shape of the weight's leaf, in the shard's shape.
+  at::Tensor shard_of(size_t weight, const at::Tensor& whole) const;
   // Waits for all collectives. In the middle of a step it throws an error that names `purpose`.
   const Mesh& wait_and_reshard(const char* purpose);
   void on_shards_changed() { shards_may_differ_ = true; }
@@ -76,9 +84,11 @@ class ShardedModuleState final : public BackwardObserver,
 
   ShardedModuleState(std::vector<Weight> weights, Settings settings);
   void build(const std::vector<std::string>& names);
-  void move_into_bucket(size_t weight);
+  void fill_masters();
+  void move_into_bucket(size_t weight, at::IntArrayRef shape);
   void unshard(int unit);
   void reshard(int unit);
+  void reclaim_copied_shards();
   void sync_with_optimizer();
   void check_synced(const char* purpose) const;
   void start_backward();

@@ -167,19 +167,23 @@ Extras load_module(ShardedModuleState& model, const fs::path& folder) {
   return loaded.extras;
 }
 
-at::Tensor whole_weight(ShardedModuleState& model, size_t weight) {
+at::Tensor whole_values(ShardedModuleState& model, size_t weight, const at::Tensor& values) {
   const c10::NoGradGuard no_grad;
-  const Slice& slice = model.slice(weight);
-  const ShardedModuleState::Weight& entry = model.weights()[weight];
-  at::Tensor whole = slice.master.tensor();
+  const ShardedModuleState::Weight& entry = model.weights().at(weight);
+  at::Tensor whole = values.to(entry.shard.device()).flatten();
   if (model.is_sharded(weight)) whole = model.settings().replicas->all_gather(whole, Wire::kExact);
-  whole = whole.view(slice.piece.region.shape);
+  whole = whole.view(model.slice(weight).piece.region.shape);
   if (entry.split) {
     whole = model.settings()
                 .tensor->all_gather(whole.movedim(*entry.split, 0), Wire::kExact)
                 .movedim(0, *entry.split);
   }
-  return at::empty(whole.sizes(), entry.leaf.scalar_type()).copy_(whole);
+  return at::empty(whole.sizes(), whole.scalar_type()).copy_(whole);
+}
+
+at::Tensor whole_weight(ShardedModuleState& model, size_t weight) {
+  const ShardedModuleState::Weight& entry = model.weights().at(weight);
+  return whole_values(model, weight, entry.shard.detach().to(entry.leaf.scalar_type()));
 }
 
 }  // namespace farspan

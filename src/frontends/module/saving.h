@@ -21,5 +21,7 @@ Extras load_module(ShardedModuleState& model, const fs::path& folder);
 
 // Collective. One weight, whole, on the CPU.
 at::Tensor whole_weight(ShardedModuleState& model, size_t weight);
+// Collective. The same for `values` that are sharded as the weight is, such as optimizer state.
+at::Tensor whole_values(ShardedModuleState& model, size_t weight, const at::Tensor& values);
 
 }  // namespace farspan
