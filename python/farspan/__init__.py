@@ -7,6 +7,7 @@ from importlib import import_module
 
 _EXPORTS = {
     "_shard": ["shard", "clip_grad_norm_"],
+    "_trainer": ["shard_trainer"],
     "_saving": ["save", "load", "full_state_dict"],
     "_collectives": ["all_reduce", "all_gather", "reduce_scatter", "fp8_hook"],
     "_tensor_parallel": [
@@ -24,6 +25,8 @@ __all__ = [name for names in _EXPORTS.values() for name in names]
 
 # Names are imported on first use, so that the command can report a PyTorch mismatch in one line.
 def __getattr__(name: str) -> object:
+    if name == "lightning":
+        return import_module("farspan.lightning")
     for module, names in _EXPORTS.items():
         if name in names:
             import_module("farspan._build").load_extension()

@@ -1,3 +1,4 @@
+from farspan import lightning as lightning
 from farspan._collectives import all_gather as all_gather
 from farspan._collectives import all_reduce as all_reduce
 from farspan._collectives import fp8_hook as fp8_hook
@@ -14,3 +15,4 @@ from farspan._tensor_parallel import gather_sequence as gather_sequence
 from farspan._tensor_parallel import mark_replicated as mark_replicated
 from farspan._tensor_parallel import reduce_scatter_sequence as reduce_scatter_sequence
 from farspan._tensor_parallel import scatter_sequence as scatter_sequence
+from farspan._trainer import shard_trainer as shard_trainer

@@ -9,6 +9,10 @@ import torch.distributed as dist
 
 @pytest.fixture(scope="session", autouse=True)
 def _process_group():
+    # As torchrun sets them. The trainers look for these.
+    os.environ.update(
+        LOCAL_RANK=os.environ["RANK"], LOCAL_WORLD_SIZE=os.environ["WORLD_SIZE"], GROUP_RANK="0"
+    )
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
     yield
     dist.destroy_process_group()
