@@ -11,6 +11,7 @@ from pathlib import Path
 from bench import suites
 from bench.coordinator import coordinator
 from bench.hosts import can_make_hosts
+from bench.integrations import meta, sft
 from bench.links import links
 from bench.lossy_storage import qlora, state
 from bench.many_sites import exact_steps, local_quality, local_steps
@@ -38,6 +39,8 @@ DEFAULT_SUITES = {
     "mirror": mirror,
     "coordinator": coordinator,
     "engines": suites.engines,
+    "sft": sft,
+    "meta": meta,
     "vision": vision,
 }
 # Each of these needs a file in the --data folder, which is not in the repository.
@@ -52,7 +55,7 @@ DATA_SUITES = {
     "local-quality": (local_quality, "gsm8k.jsonl"),
 }
 ALL_SUITES = [*DEFAULT_SUITES, *DATA_SUITES]
-LOCAL_SUITES = {"memory", "footprint", "saving", "sites", "mirror", "coordinator", "vision"}
+LOCAL_SUITES = {"memory", "footprint", "saving", "sites", "mirror", "coordinator", "vision", "meta"}
 LOCAL_SUITES |= DATA_SUITES.keys() - {"local-steps"}
 
 

@@ -46,6 +46,7 @@ class Llama:
 
 BENCH_MODEL = Llama(384, 1024, 6, 6, 6, 4096, tie_word_embeddings=False)
 SMOLLM2_135M = Llama(576, 1536, 30, 9, 3, 49152, tie_word_embeddings=True)
+ONE_BILLION = Llama(2048, 5632, 20, 32, 4, 32000, tie_word_embeddings=False)
 
 
 @dataclass(frozen=True)

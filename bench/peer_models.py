@@ -46,15 +46,24 @@ def build_library(config: Any, args: argparse.Namespace) -> Any:
     return farspan.shard(LlamaForCausalLM(config), zero=3, wire=args.wire)
 
 
+def apply_fsdp2(
+    model: Any, half_gradients: bool, half_weights: bool = False, reshards: bool = True
+) -> None:
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    policy = MixedPrecisionPolicy(
+        param_dtype=torch.bfloat16 if half_weights else None,
+        reduce_dtype=torch.bfloat16 if half_gradients else None,
+    )
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
+    fully_shard(model, mesh=mesh, mp_policy=policy)
+
+
 def build_fsdp2(config: Any, args: argparse.Namespace) -> Any:
     # On the meta device no rank ever holds the whole model.
     with torch.device("meta"):
         model = LlamaForCausalLM(config)
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    policy = MixedPrecisionPolicy(reduce_dtype=torch.bfloat16 if args.half_gradients else None)
-    for unit in (*model.model.layers, model):
-        fully_shard(unit, mesh=mesh, mp_policy=policy)
-
+    apply_fsdp2(model, args.half_gradients)
     model.to_empty(device="cpu")
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
     torch.manual_seed(dist.get_rank())

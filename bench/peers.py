@@ -180,15 +180,19 @@ def train(args: argparse.Namespace) -> None:
         model.module.save_pretrained(args.out / "model")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("layout", choices=SETUPS)
+def add_job_flags(parser: argparse.ArgumentParser) -> None:
     for flag in ("--model", "--data", "--out"):
         parser.add_argument(flag, type=Path, required=True)
     for flag in ("--steps", "--batch", "--micro-batch", "--seq-len"):
         parser.add_argument(flag, type=int, required=True)
     for flag in ("--lr", "--clip"):
         parser.add_argument(flag, type=float, required=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("layout", choices=SETUPS)
+    add_job_flags(parser)
     parser.add_argument("--bucket-mb", type=int, default=25, help="ddp")
     parser.add_argument("--power-rank", type=int, help="ddp: use PowerSGD")
     parser.add_argument("--half-gradients", action="store_true", help="ddp: fp16; fsdp2: bf16")

@@ -2,12 +2,11 @@
 
 import os
 
-from bench.job import SMOLLM2_135M, Job, Llama, farspan
+from bench.job import ONE_BILLION, SMOLLM2_135M, Job, farspan
 from bench.measure import Link, compare, run_locally
 from bench.report import Report
 
 MB = 1e6
-ONE_BILLION = Llama(2048, 5632, 20, 32, 4, 32000, tie_word_embeddings=False)
 LORA = "--lora-rank 16"
 # Each of these goes with the flags that it is compared with.
 SAVINGS = (
