@@ -157,12 +157,7 @@ void bind_module_state(py::module_& module) {
       .def("close", &ShardedModuleState::close, NoGil())
       .def("set_sync", &ShardedModuleState::set_sync)
       .def("clip", &ShardedModuleState::clip, NoGil())
-      .def(
-          "wait_and_reshard",
-          [](ShardedModuleState& model, const std::string& purpose) {
-            model.wait_and_reshard(purpose.c_str());
-          },
-          NoGil())
+      .def("wait_for_weights", &ShardedModuleState::wait_for_weights, NoGil())
       .def("is_sharded", &ShardedModuleState::is_sharded)
       .def("shard_of", &ShardedModuleState::shard_of)
       .def("whole", whole_weight, NoGil())

@@ -136,12 +136,12 @@ def whole_weights(
     for entry, declared in zip(sharding.parameters, sharding.declared, strict=True):
         parameter = nn.Parameter(whole.get(entry.parameter, declared), declared.requires_grad)
         substitutes += [(place, parameter) for place in entry.places()]
-    with substituted(substitutes):
+    with substituted(substitutes), sharding.suspended():
         yield
 
 
 def _gather(sharding: Sharding, wanted: Container[Tensor], keep: bool) -> dict[Tensor, Tensor]:
-    sharding.core.wait_and_reshard("full_state_dict")
+    sharding.core.wait_for_weights()
     gathered: dict[Tensor, Tensor] = {}
     for index, entry in enumerate(sharding.parameters):
         if entry.parameter in wanted:

@@ -65,12 +65,21 @@ def adopt(model: nn.Module, zero: int, wire: str, units: Units | None) -> Shardi
             f"the model is sharded already, with zero={sharding.zero} and wire={sharding.wire!r}; "
             f"give the same here, not zero={zero} and wire={wire!r}"
         )
+    if dist.is_initialized() and sharding.ranks != dist.get_world_size():
+        raise ValueError(
+            f"the model is sharded over {sharding.ranks} of the {dist.get_world_size()} ranks; "
+            "call farspan.shard without a group, and after the process group has been started"
+        )
     for name, parameter in model.named_parameters():
         if parameter not in sharding.indices:
             raise ValueError(
                 f"{name} is outside the part that farspan.shard was given; shard the whole model, "
                 "after adding any adapters"
             )
+    if zero == 3:
+        # With this, transformers keeps the ranks in step in generate() and in LayerDrop.
+        for module in model.modules():
+            module.__dict__["_is_fsdp_managed_module"] = True
     return sharding
 
 

@@ -1,7 +1,8 @@
 """The hooks that run a user's module on src/frontends/module/module_state.h."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -71,7 +72,7 @@ class Sharding:
         self.indices: dict[Tensor, int] = {e.parameter: i for i, e in enumerate(parameters)}
         # The weights as the model declared them, on the meta device.
         self.declared = [on_meta(entry.parameter) for entry in parameters]
-        self.allows_state_dict = False
+        self._is_suspended = False
         self._swaps: list[list[tuple[nn.Module, str, nn.Parameter, nn.Parameter]]] = [
             [] for _ in units
         ]
@@ -126,10 +127,20 @@ class Sharding:
             holder.register_state_dict_pre_hook(partial(self._refuse_state_dict))
             holder.register_load_state_dict_pre_hook(self._take_shards)
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """While a library saves or loads the model, calls gather nothing and state_dict() works."""
+        before, self._is_suspended = self._is_suspended, True
+        try:
+            yield
+        finally:
+            self._is_suspended = before
+
     def enter(self, unit: int) -> None:
         """Unshards a unit until leave(), which must follow even if this raises."""
         self._calls.append(None)
-        self._calls[-1] = self.core.open(unit)
+        if not self._is_suspended:
+            self._calls[-1] = self.core.open(unit)
 
     def leave(self, output: Any) -> Any:
         """Returns the unit's output, through which backward will unshard the unit again."""
@@ -166,16 +177,22 @@ class Sharding:
         return {name: i for name, i in found.items() if i is not None and self.core.is_sharded(i)}
 
     def _refuse_state_dict(self, module: nn.Module, *_: object) -> None:
-        if self._own_shards(module) and not self.allows_state_dict:
+        if self._own_shards(module) and not self._is_suspended:
             raise RuntimeError(
                 "this rank has only shards of the model; use farspan.save, or "
                 "farspan.full_state_dict on every rank"
             )
 
     def _take_shards(
-        self, module: nn.Module, state: dict[str, Any], prefix: str, *_: object
+        self,
+        module: nn.Module,
+        state: dict[str, Any],
+        prefix: str,
+        options: dict[str, Any],
+        *_: object,
     ) -> None:
         """Lets load_state_dict() take whole weights. `state` is a copy of the caller's dict."""
+        options["assign_to_params_buffers"] = False  # a parameter must not be replaced
         for name, index in self._own_shards(module).items():
             whole = state.get(prefix + name)
             if isinstance(whole, Tensor) and whole.shape == self.declared[index].shape:

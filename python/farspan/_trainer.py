@@ -5,10 +5,8 @@ accelerator are wrapped. Checkpoints stay in the Trainer's own format.
 """
 
 import functools
-import inspect
-import os
-from collections.abc import Callable, Iterable
-from importlib.metadata import version
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,25 +15,27 @@ from torch import Tensor, nn
 
 from farspan._collectives import refusing_together
 from farspan._misuse import check_element_wise
-from farspan._modules import Units
+from farspan._modules import Units, persistent_buffers
 from farspan._optimizer_state import load_whole_state_dict, whole_state_dict
 from farspan._saving import whole_weights
 from farspan._shard import adopt
 from farspan._sharding import Sharding, find_sharding
+from farspan._trainer_checks import check_shared_folder, check_trainer, check_versions
 
 _Trainer = TypeVar("_Trainer")
 _Method = Callable[..., Any]
 
-# Each of these training arguments, with what to do instead.
-_UNSUPPORTED = {
-    "fsdp": "Farspan takes FSDP's place, so leave it out",
-    "deepspeed": "Farspan takes DeepSpeed's place, so leave it out",
-    "parallelism_config": "Farspan shards over all ranks, so leave it out",
-    "fp16": "the ranks' loss scalers could disagree on skipping a step, so use bf16",
-    "fp16_full_eval": "a sharded model cannot be converted, so use bf16",
-    "bf16_full_eval": "a sharded model cannot be converted, so use bf16",
-    "auto_find_batch_size": "the ranks would restart at different times, so set a batch size",
-    "enable_jit_checkpoint": "the ranks would save at different steps, so use save_steps",
+# The methods that _ShardedTrainer wraps, by the trainer's attribute that has them.
+_WRAPPED = {
+    "": [
+        "save_model",
+        "_save_optimizer_and_scheduler",
+        "_load_from_checkpoint",
+        "_load_best_model",
+        "_load_optimizer_and_scheduler",
+    ],
+    "accelerator": ["prepare_model", "prepare_optimizer", "clip_grad_norm_"],
+    "callback_handler": ["on_train_end"],
 }
 
 
@@ -46,69 +46,22 @@ def shard_trainer(
 
     The arguments are those of `shard`. Call it on every rank, before train() or evaluate().
     """
-    _check_trainer(trainer)
+    check_trainer(trainer)
+    check_versions(trainer, _wrapped_methods(trainer))
     _ShardedTrainer(trainer, zero, wire, None if units is None else list(units))
     return trainer
 
 
-def _check_trainer(trainer: Any) -> None:
-    from transformers import Trainer
-
-    if not isinstance(trainer, Trainer):
-        raise TypeError(
-            f"shard_trainer takes a transformers.Trainer, not a {type(trainer).__qualname__} of "
-            f"{type(trainer).__module__}; for Lightning, use farspan.lightning.FarspanStrategy"
-        )
-    if "save_model" in vars(trainer):
-        raise ValueError("the trainer has been through shard_trainer already")
-    if trainer.model_wrapped is not trainer.model:
-        raise ValueError(
-            "the trainer has wrapped its model already; call shard_trainer before train"
-        )
-    _check_versions(trainer)
-    # Accelerate's own configuration can turn these on too.
-    in_effect = {"fsdp": trainer.is_fsdp_enabled, "deepspeed": trainer.is_deepspeed_enabled}
-    in_effect["fp16"] = trainer.accelerator.scaler is not None
-    for name, remedy in _UNSUPPORTED.items():
-        if getattr(trainer.args, name, None) or in_effect.get(name):
-            raise ValueError(f"shard_trainer cannot be used with {name}: {remedy}")
-    if trainer.args.world_size == 1 and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise ValueError(
-            "the ranks were started together, but each trainer runs alone; on CPUs, set "
-            "use_cpu=True in the training arguments"
-        )
-    if trainer.args.n_gpu > 1:
-        raise ValueError("shard_trainer needs one process for each GPU; start it with torchrun")
-
-
-def _check_versions(trainer: Any) -> None:
-    lacking = [
-        f"{type(owner).__name__}.{name}"
-        for owner, names in _wrapped_methods(trainer)
-        for name in names
-        if not hasattr(owner, name)
-    ]
-    prepare = getattr(trainer.accelerator, "prepare_model", None)
-    if prepare and "evaluation_mode" not in inspect.signature(prepare).parameters:
-        lacking.append("evaluation_mode in Accelerator.prepare_model")
-    if lacking:
-        raise ImportError(
-            f"shard_trainer needs {lacking[0]}, which transformers {version('transformers')} with "
-            f"accelerate {version('accelerate')} lacks; it is tested with transformers 5.27 and "
-            "accelerate 1.16"
-        )
-
-
-def _wrapped_methods(trainer: Any) -> list[tuple[Any, list[str]]]:
-    loading = ["_load_from_checkpoint", "_load_best_model", "_load_optimizer_and_scheduler"]
+def _wrapped_methods(trainer: Any) -> list[tuple[Any, str]]:
     return [
-        (trainer, ["save_model", "_save_optimizer_and_scheduler", *loading]),
-        (trainer.accelerator, ["prepare_model", "prepare_optimizer", "clip_grad_norm_"]),
+        (getattr(trainer, attribute) if attribute else trainer, name)
+        for attribute, names in _WRAPPED.items()
+        for name in names
     ]
 
 
 class _ShardedTrainer:
-    """Each public method stands in for one of _wrapped_methods, which it gets as `original`."""
+    """Each public method stands in for one of _WRAPPED, which it gets as `original`."""
 
     def __init__(self, trainer: Any, zero: int, wire: str, units: Units | None) -> None:
         self._trainer = trainer
@@ -116,10 +69,11 @@ class _ShardedTrainer:
         self._is_saving = False
         self._sharding = self._shard_model()
         self._shard_reference()
-        for owner, names in _wrapped_methods(trainer):
-            for name in names:
-                wrapper = getattr(self, name.removeprefix("_"))
-                setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+        if trainer.args.load_best_model_at_end and not trainer.args.save_on_each_node:
+            check_shared_folder(trainer.args, self._sharding)
+        for owner, name in _wrapped_methods(trainer):
+            wrapper = getattr(self, name.removeprefix("_"))
+            setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
 
     def _shard_model(self) -> Sharding:
         model, optimizer = self._trainer.model, self._trainer.optimizer
@@ -127,10 +81,6 @@ class _ShardedTrainer:
         sharding = adopt(model, *self._settings)
         if is_new and optimizer is not None and optimizer.state:
             load_whole_state_dict(sharding, optimizer, optimizer.state_dict())
-        # With this, generate() goes on until every rank has finished, as ZeRO-3 needs.
-        for module in model.modules():
-            if sharding.zero == 3 and hasattr(module, "generate"):
-                module._is_fsdp_managed_module = True
         if hasattr(model, "num_parameters"):  # the loggers and total_flos read it
             count = model.num_parameters
 
@@ -186,14 +136,34 @@ class _ShardedTrainer:
         return self._sharding.clip(parameters, max_norm, norm_type)
 
     def save_model(self, original: _Method, *args: Any, **kwargs: Any) -> Any:
-        if self._is_saving:  # push_to_hub saves again
+        with self._with_whole_weights():
             return original(*args, **kwargs)
+
+    def on_train_end(self, original: _Method, *args: Any, **kwargs: Any) -> Any:
+        """To upload the model, W&B and DVCLive save it with a Trainer of their own."""
+        callbacks = self._trainer.callback_handler.callbacks
+        choices = (getattr(callback, "_log_model", None) for callback in callbacks)
+        if not any(getattr(choice, "is_enabled", choice is True) for choice in choices):
+            return original(*args, **kwargs)
+        model = self._trainer.model
+        model.to = lambda *_: model  # that Trainer would move the whole weights to the GPU
+        try:
+            with self._with_whole_weights():
+                return original(*args, **kwargs)
+        finally:
+            del model.to
+
+    @contextmanager
+    def _with_whole_weights(self) -> Iterator[None]:
+        if self._is_saving:  # push_to_hub saves again
+            yield
+            return
         self._is_saving = True
         try:
             with whole_weights(
                 self._sharding, self._saved_weights(), self._trainer.args.should_save
             ):
-                return original(*args, **kwargs)
+                yield
         finally:
             self._is_saving = False
 
@@ -215,15 +185,36 @@ class _ShardedTrainer:
         with optimizer.register_state_dict_post_hook(lambda *_: whole):
             return original(*args, **kwargs)
 
-    def load_from_checkpoint(self, original: _Method, *args: Any, **kwargs: Any) -> Any:
-        """load_state_dict() takes whole weights, but the loaders first list the model's keys."""
-        self._sharding.allows_state_dict = True
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self._sharding.allows_state_dict = False
+    def load_from_checkpoint(
+        self, original: _Method, resume_from_checkpoint: str, *args: Any, **kwargs: Any
+    ) -> None:
+        with self._sharding.suspended():
+            original(resume_from_checkpoint, *args, **kwargs)
+        self._load_renamed_weights(Path(resume_from_checkpoint))
 
-    load_best_model = load_from_checkpoint
+    def load_best_model(self, original: _Method) -> None:
+        with self._sharding.suspended():
+            original()
+        self._load_renamed_weights(Path(self._trainer.state.best_model_checkpoint))
+
+    @torch.no_grad()
+    def _load_renamed_weights(self, folder: Path) -> None:
+        """save_pretrained() renames some weights, such as experts, and the Trainer skips those."""
+        from transformers import PreTrainedModel
+
+        from farspan._transformers.pretrained import Pretrained
+
+        sharding, model = self._sharding, self._trainer.model
+        if not isinstance(model, PreTrainedModel) or not any(folder.glob("model*.safetensors")):
+            return
+        with whole_weights(sharding):
+            saved = Pretrained(model, folder, seed=0)
+            if not saved.renames_weights():
+                return
+            for index, entry in enumerate(sharding.parameters):
+                entry.parameter.copy_(sharding.core.shard_of(index, saved.value_of(entry.name)))
+            for name, buffer in persistent_buffers(model).items():
+                buffer.copy_(saved.value_of(name))
 
     def load_optimizer_and_scheduler(self, original: _Method, checkpoint: str | None) -> None:
         """The Trainer's own would load the whole state onto each rank's GPU."""

@@ -77,13 +77,23 @@ class FarspanStrategy(DDPStrategy):
         ):
             yield
 
-    def setup(self, trainer: pl.Trainer) -> None:
-        precision, module = self.precision_plugin, self._module
-        if getattr(precision, "scaler", None) is not None:
+    def _check(self, trainer: pl.Trainer) -> None:
+        if getattr(self.precision_plugin, "scaler", None) is not None:
             raise ValueError(
                 "FarspanStrategy cannot be used with precision='16-mixed': the ranks' loss scalers "
                 "could disagree on skipping a step, so use 'bf16-mixed'"
             )
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            kinds = {kind.__name__ for kind in type(callback).__mro__}
+            if self._zero > 0 and kinds & {"WeightAveraging", "StochasticWeightAveraging"}:
+                raise ValueError(
+                    f"{type(callback).__name__} averages whole weights, and zero={self._zero} "
+                    "leaves each rank only shards; leave it out, or use zero=0"
+                )
+
+    def setup(self, trainer: pl.Trainer) -> None:
+        self._check(trainer)
+        precision, module = self.precision_plugin, self._module
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         # The model stays sharded from fit() to test(), and cannot be converted or moved again.

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers as hf
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from tiny_llama import llama, saved_by_first_rank
 from trainers import STEPS, Module, lightning_trainer, loader, training_loader
 
@@ -49,6 +50,25 @@ def test_lightning_matches_ddp_and_saves_a_model_that_loads(zero, folder):
 def test_a_variant_matches_ddp(options, folder):
     tolerance = 1e-3 if "precision" in options else 1e-4
     assert_matches_ddp(folder, FarspanStrategy(), tolerance=tolerance, **options)
+
+
+def test_a_checkpoint_may_fall_between_micro_batches(folder):
+    def fit_and_load(out, strategy):
+        fit(out, strategy, val_check_interval=3)  # it saves after each validation
+        return torch.load(out / "step=1.ckpt")["state_dict"], torch.load(out / "last.ckpt")[
+            "state_dict"
+        ]
+
+    expected = fit_and_load(folder / "ddp", "ddp")
+    torch.testing.assert_close(fit_and_load(folder / "ours", FarspanStrategy()), expected)
+
+
+def test_weight_averaging_is_refused_at_the_start(folder):
+    trainer = lightning_trainer(
+        folder, FarspanStrategy(), callbacks=[StochasticWeightAveraging(0.1)]
+    )
+    with pytest.raises(ValueError, match="StochasticWeightAveraging averages whole weights"):
+        trainer.fit(Module(), training_loader())
 
 
 class Manual(Module):

@@ -64,6 +64,19 @@ def test_a_new_head_is_initialized_and_named(folder):
     assert weights["model.embed_tokens.weight"].equal(llama().model.embed_tokens.weight)
 
 
+def test_a_folder_fills_one_model_inside_another(folder):
+    def make(second):
+        return nn.ModuleDict({"first": llama(), "second": second()})
+
+    saved_by_first_rank(llama(), folder)
+    with pytest.raises(ValueError, match="second is a second on the meta device"):
+        farspan.shard(on_meta(make, llama), init=folder)
+    with pytest.warns(UserWarning, match=r"second\.weight, second\.bias, which start anew"):
+        model = farspan.shard(on_meta(make, lambda: nn.LayerNorm(4)), init=folder)
+    assert farspan.full_state_dict(model)["second.weight"].equal(torch.ones(4))
+    assert_same_model(model["first"], llama())
+
+
 def test_lora_starts_from_the_folder(folder):
     config = peft.LoraConfig(r=2, target_modules="all-linear", modules_to_save=["lm_head"])
     model = peft.get_peft_model(on_meta(llama), config)

@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from trainers import SAVED_STEP, TRAINERS, Module, lightning_trainer, saved_weights, training_loader
+from trainers import (
+    SAVED_STEP,
+    TRAINERS,
+    Module,
+    lightning_trainer,
+    loader,
+    saved_weights,
+    training_loader,
+)
 
 import farspan
 from farspan.lightning import FarspanStrategy

@@ -77,10 +77,11 @@ def test_a_part_has_a_full_state_dict_but_no_checkpoint(folder):
         farspan.save(folder, model.blocks)
 
 
-def test_load_state_dict_takes_whole_weights(zero):
+@pytest.mark.parametrize("assign", [False, True])
+def test_load_state_dict_takes_whole_weights(zero, assign):
     model, plain = farspan.shard(Blocks(), zero), Blocks()
     model(noise(0))
-    model.load_state_dict(plain.state_dict())
+    model.load_state_dict(plain.state_dict(), assign=assign)
     torch.testing.assert_close(model(noise(0)), plain(noise(0)))
 
 
@@ -104,13 +105,22 @@ def test_extra_state_that_could_not_be_loaded_is_refused_on_every_rank(folder):
     assert not folder.exists()
 
 
-def test_quantized_optimizer_state_is_refused_on_every_rank(folder):
-    from torchao.optim import AdamW8bit
+class Quantized(torch.Tensor):
+    """As the state of torchao's AdamW8bit: it has a shape and a dtype, but no storage."""
 
-    model = farspan.shard(nn.Linear(64, 512))  # small shards would get fp32 state
-    optimizer = AdamW8bit(model.parameters())
-    model(noise(0, shape=(3, 64))).mean().backward()
-    with torch.compiler.set_stance("force_eager"):
-        optimizer.step()
-    with pytest.raises(ValueError, match="exp_avg is quantized or not element-wise"):
+    @staticmethod
+    def __new__(cls, shape):
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise NotImplementedError(func)
+
+
+def test_quantized_optimizer_state_is_refused_on_every_rank(folder):
+    model, optimizer = start()
+    take_step(model, optimizer, 0)
+    if dist.get_rank() == 2:  # torchao quantizes only the shards that are large enough
+        optimizer.state[model.head.weight]["exp_avg"] = Quantized(model.head.weight.shape)
+    with pytest.raises(ValueError, match="rank 2: the optimizer's exp_avg is quantized"):
         farspan.save(folder, model, optimizer)

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
-from tiny_llama import llama, saved_by_first_rank
+from tiny_llama import SIZES, llama, saved_by_first_rank
 from trainers import (
     CLIP,
     SAVED_STEP,
@@ -97,6 +97,13 @@ VARIANTS = {
     "model_init": lambda out: plain_trainer(
         out, given={"model": None, "model_init": lambda _trial: llama()}
     ),
+    "prompt tuning": lambda out: plain_trainer(
+        out,
+        peft.get_peft_model(
+            llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        ),
+    ),
+    "torch_compile": lambda out: plain_trainer(out, torch_compile_backend="eager"),
     "a synchronized reference": lambda out: dpo_trainer(
         out, sync_ref_model=True, ref_model_sync_steps=1
     ),
@@ -132,6 +139,31 @@ def test_a_bf16_model_resumes_with_its_master_weights(folder):
     _, weights = finish(make(folder / "again"), resume_from_checkpoint=checkpoint)
     torch.testing.assert_close(weights, expected, atol=0, rtol=0)
     assert hf.AutoModelForCausalLM.from_pretrained(folder).dtype == torch.bfloat16
+
+
+def test_weights_that_are_renamed_on_disk_are_resumed(folder):
+    def make(out):
+        torch.manual_seed(0)
+        config = hf.MixtralConfig(**SIZES, num_key_value_heads=1, num_local_experts=3)
+        return farspan.shard_trainer(plain_trainer(out, hf.MixtralForCausalLM(config)))
+
+    _, expected = finish(make(folder))
+    checkpoint = str(folder / f"checkpoint-{SAVED_STEP}")
+    _, weights = finish(make(folder / "again"), resume_from_checkpoint=checkpoint)
+    torch.testing.assert_close(weights, expected, atol=0, rtol=0)
+
+
+def test_a_logger_may_save_the_model_with_a_trainer_of_its_own(folder):
+    class Uploader(hf.TrainerCallback):
+        _log_model = True  # as W&B's and DVCLive's callbacks have it
+
+        def on_train_end(self, args, state, control, model, **_):
+            if state.is_world_process_zero:
+                hf.Trainer(model, args, eval_dataset=[]).save_model(folder / "uploaded")
+
+    trainer = plain_trainer(folder, given={"callbacks": [Uploader()]})
+    _, weights = finish(farspan.shard_trainer(trainer))
+    torch.testing.assert_close(saved_weights(folder / "uploaded"), weights, atol=0, rtol=0)
 
 
 def test_a_model_from_the_meta_device_trains_as_a_loaded_one(folder):
@@ -174,7 +206,7 @@ def test_shard_alone_names_the_integration(make, folder):
         trainer.train()
 
 
-def test_what_cannot_work_is_refused_before_training(folder, monkeypatch):
+def test_what_cannot_work_is_refused_before_training(folder, tmp_path, monkeypatch):
     with pytest.raises(TypeError, match=r"takes a transformers\.Trainer"):
         farspan.shard_trainer(llama())
     with pytest.raises(ValueError, match="auto_find_batch_size: the ranks would"):
@@ -187,6 +219,11 @@ def test_what_cannot_work_is_refused_before_training(folder, monkeypatch):
         farspan.shard_trainer(plain_trainer(folder, farspan.shard(llama(), 2)))
     with pytest.raises(ValueError, match="sync_ref_model needs both"):
         farspan.shard_trainer(dpo_trainer(folder, sync_ref_model=True), zero=1)
+    with pytest.raises(ValueError, match=r"rank 1: .*or set save_on_each_node=True"):
+        farspan.shard_trainer(plain_trainer(tmp_path, load_best_model_at_end=True))
+    own_group = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    with pytest.raises(ValueError, match="sharded over 1 of the 2 ranks"):
+        farspan.shard_trainer(plain_trainer(folder, farspan.shard(llama(), group=own_group)))
     monkeypatch.delattr(hf.Trainer, "_load_best_model")
     with pytest.raises(ImportError, match=r"needs Trainer\._load_best_model, which transformers 5"):
         farspan.shard_trainer(plain_trainer(folder))

@@ -31,6 +31,7 @@ class Pretrained:
         modules: dict[str, Any] = dict(model.named_modules())
         prefix = next((name for name, m in modules.items() if isinstance(m, PreTrainedModel)), "")
         self._inner = modules[prefix]
+        self._inner_modules = set(self._inner.modules())
         adapted = (module for module in modules.values() if hasattr(module, "peft_config"))
         self._adapters = getattr(next(adapted, None), "peft_config", {})
 
@@ -54,7 +55,8 @@ class Pretrained:
                 self._names |= {f"{prefix}.{name}".lstrip("."): stored for name in names}
             elif tensor.is_meta and ".lora_" not in names[0]:
                 new.append(names[0])
-        self._report(new, unused)
+        self._check_new(new)
+        self._warn(new + self._parameters_outside(tensors), unused)
 
     def value_of(self, name: str) -> Tensor:
         if name not in self._names:
@@ -63,6 +65,9 @@ class Pretrained:
         if weight in self._converted:
             return self._convert(self._converted[weight], "cpu")[weight]
         return self._files.read(self._stored[weight][0][1])
+
+    def renames_weights(self) -> bool:
+        return any(key != name for name, stored in self._stored.items() for _, key in stored)
 
     def _match_keys(self) -> list[str]:
         """Returns the stored keys that give no weight."""
@@ -100,13 +105,29 @@ class Pretrained:
                 f"{list(weight.shape)}; build the model from that folder's config.json"
             )
 
-    def _report(self, new: list[str], unused: list[str]) -> None:
+    def _parameters_outside(self, inside: dict[str, Tensor]) -> list[str]:
+        """Those on the meta device that are no part of the model which the folder fills."""
+        covered = set(inside.values())
+        outside = {
+            p: n for n, p in self._model.named_parameters() if p.is_meta and p not in covered
+        }
+        for name, module in self._model.named_modules():
+            if isinstance(module, PreTrainedModel) and outside.keys() & set(module.parameters()):
+                raise ValueError(
+                    f"{self._folder} can fill only one of transformers' models, and {name} is a "
+                    "second on the meta device; load that one with from_pretrained"
+                )
+        return list(outside.values())
+
+    def _check_new(self, new: list[str]) -> None:
         """Only a head may be new: a weight outside the base model of one of transformers'."""
         base = getattr(self._inner, "base_model_prefix", "")
         has_head = isinstance(self._inner, PreTrainedModel) and hasattr(self._inner, base)
         for name in new:
             if not has_head or (name.startswith(f"{base}.") and ".pooler." not in name):
                 raise ValueError(f"{self._folder} lacks the model's {name}")
+
+    def _warn(self, new: list[str], unused: list[str]) -> None:
         for names, fate in (
             (new, "lacks {}, which start anew"),
             (unused, "has {}, which go unused"),
@@ -118,6 +139,8 @@ class Pretrained:
                 )
 
     def _initialize(self, module: Any) -> None:
+        if module not in self._inner_modules and hasattr(module, "reset_parameters"):
+            module.reset_parameters()
         if not hasattr(module, "reset_lora_parameters"):
             self._initialize_as_transformers(module)
             return

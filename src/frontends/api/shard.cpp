@@ -129,7 +129,7 @@ void ShardedModule::load(const std::filesystem::path& folder, torch::optim::Opti
 }
 
 std::map<std::string, at::Tensor> ShardedModule::full_state_dict() {
-  state_->wait_and_reshard("full_state_dict");
+  state_->wait_for_weights();
   std::map<const c10::TensorImpl*, at::Tensor> wholes;
   for (size_t i = 0; i < state_->weights().size(); ++i) {
     wholes[state_->weights()[i].leaf.unsafeGetTensorImpl()] = whole_weight(*state_, i);

@@ -354,9 +354,15 @@ void ShardedModuleState::check_synced(const char* purpose) const {
 
 const Mesh& ShardedModuleState::wait_and_reshard(const char* purpose) {
   check_synced(purpose);
+  wait_for_weights();
+  return model_->mesh();
+}
+
+void ShardedModuleState::wait_for_weights() {
+  if (state_ == TrainingState::kInBackward || open_calls_ > 0)
+    throw InputError("full_state_dict was called in the middle of a forward or a backward");
   model_->wait_and_reshard();
   reclaim_copied_shards();
-  return model_->mesh();
 }
 
 double ShardedModuleState::clip(double limit, double p,

@@ -60,6 +60,8 @@ class ShardedModuleState final : public BackwardObserver,
   at::Tensor shard_of(size_t weight, const at::Tensor& whole) const;
   // Waits for all collectives. In the middle of a step it throws an error that names `purpose`.
   const Mesh& wait_and_reshard(const char* purpose);
+  // The same for a caller that only reads the weights, which it may also do between micro-batches.
+  void wait_for_weights();
   void on_shards_changed() { shards_may_differ_ = true; }
 
   void on_enter_backward(const std::shared_ptr<UnitCall>& call) override;
