@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(farspan VERSION 0.1.0 LANGUAGES CXX)
+project(farspan VERSION 0.2.0 LANGUAGES CXX)
 
 option(FARSPAN_DEVELOP "Build the tests and benchmarks, with warnings as errors" OFF)
 option(FARSPAN_CUDA "Build the CUDA kernels if the toolkit is found" ON)

@@ -8,7 +8,7 @@ export PYTHON JOBS
 BUILD := build/dev
 COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
 
-.PHONY: demo demo-edge demo-sites build test lint format bench fuzz sanitize stress families docs compare-release versions gpu-deps gpu-build gpu-check configure lint-tools
+.PHONY: demo demo-edge demo-sites build wheel test lint format bench fuzz sanitize stress families docs compare-release versions gpu-deps gpu-build gpu-check configure lint-tools
 .NOTPARALLEL:
 
 demo: configure
@@ -31,8 +31,13 @@ build: configure
 	$(COMPILE)
 	[ ! -e $(BUILD)/farspan-mpi ] || ln -sf $(CURDIR)/$(BUILD)/farspan-mpi $(dir $(PYTHON))
 
+wheel:
+	scripts/system-packages
+	scripts/python-env build
+	scripts/wheel dist
+
 test: build
-	scripts/python-env test
+	scripts/python-env build test
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 	$(PYTHON) -m pytest tests
 

@@ -17,3 +17,5 @@ add_custom_command(TARGET farspan_python POST_BUILD
 
 install(TARGETS farspan_python LIBRARY DESTINATION farspan COMPONENT python EXCLUDE_FROM_ALL)
 install(FILES ${version_file} DESTINATION farspan COMPONENT python EXCLUDE_FROM_ALL)
+# scripts/wheel gathers these.
+install(DIRECTORY ${PROJECT_BINARY_DIR}/licenses DESTINATION farspan COMPONENT python OPTIONAL EXCLUDE_FROM_ALL)

@@ -3,6 +3,7 @@
 The wheel is built with the compiler and the flags of build/dev, so that ccache has its objects.
 """
 
+import importlib.metadata
 import os
 import re
 import shutil
@@ -12,11 +13,13 @@ import venv
 from pathlib import Path
 
 import pytest
+import torch
 
 from processes import PATIENCE, Process, flags, free_port, only_error, run
 
 ROOT = Path(__file__).parents[1]
 BUILD = ROOT / "build/dev"
+TORCH_MINOR = ".".join(torch.__version__.split(".")[:2])
 LONG = 6 * PATIENCE
 
 
@@ -33,7 +36,7 @@ def new_environment(folder):
     return folder / "bin/python"
 
 
-def pip(python, *words):
+def pip(python, *words, **environment):
     settings = ["--no-build-isolation", "--no-deps", "--no-cache-dir"]
     return build(
         python,
@@ -43,6 +46,7 @@ def pip(python, *words):
         *settings,
         CMAKE_BUILD_PARALLEL_LEVEL=os.environ.get("JOBS", "2"),
         CXX=os.environ.get("CXX", "c++"),
+        **environment,
     )
 
 
@@ -54,9 +58,8 @@ def assert_trains(python, folder):
     options = flags(
         model="tiny", data=ROOT / "examples/demo/sample.txt", out=folder, seq_len=32, lr=3e-3
     )
-    first, *_, last = losses_in(
-        run([python.with_name("farspan"), "train", *options, "--nproc", 2, "--steps", 20])
-    )
+    command = [python.with_name("farspan"), "train", *options, "--nproc", 2, "--steps", 20]
+    first, *_, last = losses_in(run(["env", f"PATH={python.parent}", *command]))  # no compiler
     assert last < first - 1
     assert str(python.parents[1]) in run([python, "-c", "import farspan; print(farspan.__file__)"])
 
@@ -65,14 +68,13 @@ def assert_trains(python, folder):
 def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     python = new_environment(folder / "environment")
-    pip(
-        python,
-        "wheel",
-        ROOT,
-        "--wheel-dir",
+    werror = "--config-settings=cmake.define.FARSPAN_WERROR=ON"
+    build(
+        ROOT / "scripts/wheel",
         folder,
-        f"--config-settings=build-dir={ROOT}/build/wheel",
-        "--config-settings=cmake.define.FARSPAN_WERROR=ON",
+        werror,
+        PYTHON=sys.executable,
+        CXX=os.environ.get("CXX", "c++"),
     )
     pip(python, "install", *folder.glob("*.whl"))
     return python
@@ -80,6 +82,28 @@ def installed(tmp_path_factory):
 
 def test_a_wheel_trains(installed, out):
     assert_trains(installed, out)
+
+
+def test_a_wheel_carries_its_libraries_and_pins_pytorch(installed):
+    (packages,) = installed.parents[1].glob("lib/*/site-packages")
+    (wheel,) = importlib.metadata.distributions(name="farspan", path=[str(packages)])
+    assert f"torch=={TORCH_MINOR}.*" in wheel.requires
+    assert "-manylinux_2_" in wheel.read_text("WHEEL")
+    assert (packages / "farspan/licenses/libssl.txt").is_file()
+    (extension,) = packages.glob("farspan/_core.*.so")
+    places = dict(re.findall(r"(lib[\w+]+)\S* => (\S+)", run(["ldd", extension])))
+    carried = {name for name, place in places.items() if place.startswith(str(packages))}
+    assert {"libssl", "libcrypto", "libzstd"} <= carried
+    of_pytorch = {"libtorch_cpu", "libtorch_python", "libc10"}
+    of_any_linux = {"libc", "libm", "libdl", "librt", "libpthread", "libgcc_s", "libstdc++", "libz"}
+    assert of_pytorch <= places.keys() - carried <= of_pytorch | of_any_linux
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="it needs a PyTorch for CUDA")
+def test_pip_shows_that_a_build_finds_no_nvcc(installed):
+    words = ["install", "--dry-run", "--force-reinstall", ROOT]
+    expected = f"+torch{TORCH_MINOR}.no.nvcc.so.no.cuda.kernels"
+    assert expected in pip(installed, *words, CUDACXX="/absent/nvcc").rpartition("Would install")[2]
 
 
 def test_the_python_example_learns_and_resumes(installed, out):

@@ -1,10 +1,10 @@
-"""Loads the C++ extension, which works only with the PyTorch that it was compiled against."""
+"""Loads the C++ extension, which works only with the minor version of PyTorch it was built for."""
 
 import importlib.metadata
 from pathlib import Path
 
 _REBUILD = (
-    "install Farspan again with "
+    "install Farspan again, from the wheel for that PyTorch or with "
     "`pip install --no-build-isolation --no-cache-dir --force-reinstall --no-deps`"
 )
 
@@ -21,7 +21,7 @@ def load_extension() -> None:
             "Farspan's extension has not been built; run `make build`, or pip install"
         )
     built = record.read_text().strip()
-    if built != installed:
+    if built.split(".")[:2] != installed.split(".")[:2]:
         raise ImportError(f"Farspan was built for PyTorch {built}, not {installed}; {_REBUILD}")
     try:
         importlib.import_module("farspan._core")
