@@ -1,8 +1,14 @@
 """The scripts that keep the repository in order."""
 
+import inspect
+import re
 import sys
+from operator import attrgetter
 from pathlib import Path
 
+import pytest
+
+import farspan
 from processes import run
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -37,3 +43,11 @@ def test_the_reference_of_flags_is_current():
         in generated
     )
     assert tables((ROOT / "docs/flags.md").read_text()) == tables(generated), "run make docs"
+
+
+@pytest.mark.parametrize("name", [*farspan.__all__, "lightning.FarspanStrategy"])
+def test_the_api_reference_has_each_name_with_its_parameters(name):
+    reference = (ROOT / "docs/api.md").read_text()
+    (listed,) = re.findall(rf"^### `{name}\((.*)\)`$", reference, re.MULTILINE)
+    parameters = inspect.signature(attrgetter(name)(farspan)).parameters
+    assert re.findall(r"(?:^|, )(\w+)", listed) == list(parameters)
