@@ -181,15 +181,15 @@ void run_with(void (*kernel)(const Task&, int64_t, int64_t), const Task& task, i
 }  // namespace
 
 void run(const Decoding& task, int64_t first, int64_t end) {
-  run_with(&HWY_DYNAMIC_DISPATCH(decode), task, first, end);
+  run_with(HWY_DYNAMIC_DISPATCH(decode), task, first, end);
 }
 
 void run(const Encoding& task, int64_t first, int64_t end) {
-  run_with(&HWY_DYNAMIC_DISPATCH(encode), task, first, end);
+  run_with(HWY_DYNAMIC_DISPATCH(encode), task, first, end);
 }
 
 void run(const Update& task, int64_t first, int64_t end) {
-  run_with(&HWY_DYNAMIC_DISPATCH(update), task, first, end);
+  run_with(HWY_DYNAMIC_DISPATCH(update), task, first, end);
 }
 
 }  // namespace farspan::storage
