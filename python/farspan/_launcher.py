@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from typing import Any
@@ -95,7 +96,8 @@ class _Agent(SimpleElasticAgent):
         if self._ranks:
             restart = spec.max_restarts - self._remaining_restarts
             _report(f"restart {restart} of {spec.max_restarts}")
-        store = os.memfd_create("farspan-store")
+        with tempfile.TemporaryFile() as file:  # conda-forge's Python has no os.memfd_create
+            store = os.dup(file.fileno())
         shared = os.environ | {
             "WORLD_SIZE": str(spec.local_world_size),
             "FARSPAN_STORE": f"/proc/self/fd/{store}",
