@@ -26,6 +26,10 @@ def sft(report: Report, repeats: int) -> None:
     others = [
         script('`shard_trainer(zero=2, wire="8bit")`', "farspan --zero 2 --wire 8bit"),
         script("FSDP2 without resharding, bf16 gradients", "fsdp2 --zero 2 --half-gradients"),
+        script(
+            "FSDP2 without resharding, bf16 gradients and weights",
+            "fsdp2 --zero 2 --half-gradients --half-weights",
+        ),
         script("`shard_trainer(zero=3)`", "farspan"),
         script("DDP", "ddp"),
     ]
