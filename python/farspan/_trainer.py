@@ -212,9 +212,11 @@ class _ShardedTrainer:
             if not saved.renames_weights():
                 return
             for index, entry in enumerate(sharding.parameters):
-                entry.parameter.copy_(sharding.core.shard_of(index, saved.value_of(entry.name)))
+                if saved.has(entry.name):
+                    entry.parameter.copy_(sharding.core.shard_of(index, saved.value_of(entry.name)))
             for name, buffer in persistent_buffers(model).items():
-                buffer.copy_(saved.value_of(name))
+                if saved.has(name):
+                    buffer.copy_(saved.value_of(name))
 
     def load_optimizer_and_scheduler(self, original: _Method, checkpoint: str | None) -> None:
         """The Trainer's own would load the whole state onto each rank's GPU."""

@@ -47,6 +47,11 @@ def check_trainer(trainer: Any) -> None:
     for name, remedy in _UNSUPPORTED.items():
         if getattr(trainer.args, name, None) or in_effect.get(name):
             raise ValueError(f"shard_trainer cannot be used with {name}: {remedy}")
+    if getattr(trainer.model, "is_quantized", False):
+        raise ValueError(
+            "shard_trainer cannot shard a quantized model; load it in fp32 or bf16, or use "
+            "`farspan train --quantize` for QLoRA"
+        )
     if trainer.args.world_size == 1 and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ValueError(
             "the ranks were started together, but each trainer runs alone; on CPUs, set "

@@ -64,6 +64,14 @@ def test_a_new_head_is_initialized_and_named(folder):
     assert weights["model.embed_tokens.weight"].equal(llama().model.embed_tokens.weight)
 
 
+def test_a_weight_that_the_model_computes_need_not_be_stored(folder):
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 50}
+    config = hf.MarianConfig(**sizes, pad_token_id=0, decoder_start_token_id=0)
+    saved_by_first_rank(hf.MarianMTModel(config), folder)
+    weights = farspan.full_state_dict(farspan.shard(on_meta(hf.MarianMTModel, config), init=folder))
+    torch.testing.assert_close(weights, dict(hf.MarianMTModel.from_pretrained(folder).state_dict()))
+
+
 def test_a_folder_fills_one_model_inside_another(folder):
     def make(second):
         return nn.ModuleDict({"first": llama(), "second": second()})

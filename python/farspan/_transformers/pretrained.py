@@ -53,21 +53,29 @@ class Pretrained:
             plain = (_WRAPPERS.sub("", name) for name in names)
             if stored := next((n for n in plain if n in self._stored or n in self._converted), ""):
                 self._names |= {f"{prefix}.{name}".lstrip("."): stored for name in names}
-            elif tensor.is_meta and ".lora_" not in names[0]:
+            elif tensor.is_meta and not self._is_never_stored(names[0]):
                 new.append(names[0])
         self._check_new(new)
         self._warn(new + self._parameters_outside(tensors), unused)
 
     def value_of(self, name: str) -> Tensor:
-        if name not in self._names:
+        if not self.has(name):
             return initialize_fully(self._model, self._initialize, self._seed, name)
         weight = self._names[name]
         if weight in self._converted:
             return self._convert(self._converted[weight], "cpu")[weight]
         return self._files.read(self._stored[weight][0][1])
 
+    def has(self, name: str) -> bool:
+        return name in self._names
+
     def renames_weights(self) -> bool:
         return any(key != name for name, stored in self._stored.items() for _, key in stored)
+
+    def _is_never_stored(self, name: str) -> bool:
+        """LoRA starts anew, and some models compute a weight, as Marian does its positions."""
+        computed = getattr(self._inner, "_keys_to_ignore_on_load_missing", None) or []
+        return any(re.search(pattern, name) for pattern in (r"\.lora_", *computed))
 
     def _match_keys(self) -> list[str]:
         """Returns the stored keys that give no weight."""
