@@ -53,8 +53,8 @@ class FarspanStrategy(DDPStrategy):
         for method in ("tensor_init_context", "block_backward_sync", "on_predict_start"):
             if not hasattr(DDPStrategy, method):
                 raise ImportError(
-                    f"FarspanStrategy needs Strategy.{method}, which Lightning {version('lightning')} "
-                    "lacks; it is tested with Lightning 2.6"
+                    f"FarspanStrategy needs Strategy.{method}, which Lightning "
+                    f"{version('lightning')} lacks; it is tested with Lightning 2.6"
                 )
         super().__init__(timeout=timeout)
         self._zero, self._wire, self._init = zero, wire, init
