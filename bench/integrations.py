@@ -69,4 +69,4 @@ def meta(report: Report, _repeats: int) -> None:
         peaks,
     )
     for name in list(peaks)[1:]:
-        report.at_most(f"{name}: peak over the whole model", peaks[name][-1] / whole, 1)
+        report.at_most(f"{name}: peak after shard over the whole model", peaks[name][1] / whole, 1)
