@@ -52,6 +52,14 @@ def test_a_variant_matches_ddp(options, folder):
     assert_matches_ddp(folder, FarspanStrategy(), tolerance=tolerance, **options)
 
 
+def test_a_bf16_model_keeps_fp32_master_weights_beside_its_optimizer(folder):
+    fit(folder, FarspanStrategy(), precision="bf16-true")
+    saved = torch.load(folder / "last.ckpt")
+    masters = saved["optimizer_states"][0]["farspan_master_weights"].values()
+    assert any(not master.equal(master.bfloat16().float()) for master in masters)
+    torch.testing.assert_close([m.bfloat16() for m in masters], list(saved["state_dict"].values()))
+
+
 def test_a_checkpoint_may_fall_between_micro_batches(folder):
     def fit_and_load(out, strategy):
         fit(out, strategy, val_check_interval=3)  # it saves after each validation
