@@ -98,7 +98,7 @@ def place_of(model: nn.Module, name: str) -> Place:
 
 
 @contextmanager
-def substituted(substitutes: Iterable[tuple[Place, Tensor]]) -> Iterator[None]:
+def substituted(substitutes: Iterable[tuple[Place, Any]]) -> Iterator[None]:
     """Puts other tensors in these places for the length of the block."""
     originals = []
     try:

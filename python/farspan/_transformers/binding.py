@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from farspan._modules import place_of
+from farspan._modules import Place, place_of, substituted
 from farspan._transformers.skeleton import OUTER, Skeleton
 from farspan._transformers.stored import Source, Weights
 
@@ -53,7 +53,7 @@ class Binder:
         self._constants = {
             name for name, one in skeleton.weights.items() if not isinstance(one, nn.Parameter)
         }
-        self._places: dict[str, list[tuple[dict[str, Any], str]]] = {}
+        self._places: dict[str, list[Place]] = {}
         for aliases in skeleton.aliases.values():
             places = [place_of(skeleton.model, alias) for alias in aliases]
             self._places |= dict.fromkeys(aliases, places)
@@ -73,22 +73,16 @@ class Binder:
         weights: Weights = {}
         for source in self._units[unit]:
             weights |= source.convert([next(rest) for _ in source.parameters])
-        changes: list[tuple[dict[str, Any], str, Any]] = [
-            (table, key, value.detach() if name in self._constants else value)
+        changes: list[tuple[Place, Any]] = [
+            (place, value.detach() if name in self._constants else value)
             for name, value in weights.items()
-            for table, key in self._places[name]
+            for place in self._places[name]
         ]
         changes += [
-            (self._factors, name, (next(rest), next(rest))) for name in self._adapters[unit]
+            ((self._factors, name), (next(rest), next(rest))) for name in self._adapters[unit]
         ]
-        before = [table[key] for table, key, _ in changes]
-        for table, key, value in changes:
-            table[key] = value
-        try:
+        with substituted(changes):
             yield
-        finally:
-            for (table, key, _), value in zip(changes, before, strict=True):
-                table[key] = value
 
     def _adapt(self, name: str) -> None:
         def add_update(module: nn.Module, inputs: tuple[torch.Tensor], output: Any) -> Any:
