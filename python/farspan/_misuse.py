@@ -22,7 +22,7 @@ _NOT_ELEMENT_WISE = re.compile(
 )
 
 
-class _ShardGradient(Tensor):
+class ShardGradient(Tensor):
     """An ordinary tensor, except that taking its norm gives a warning."""
 
     @classmethod
@@ -45,12 +45,6 @@ class _ShardGradient(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
-
-
-def warn_of_local_norms(shard: Tensor) -> None:
-    """Until the shard's gradient is cleared, a norm of it gives a warning."""
-    if shard.grad is not None:
-        shard.grad = shard.grad.as_subclass(_ShardGradient)
 
 
 @functools.cache

@@ -22,27 +22,25 @@ class _Hooks:
     def __init__(self, sharding: "Sharding", module: nn.Module, unit: int) -> None:
         self._sharding, self._module, self._unit = sharding, module, unit
         self.running_calls = 0
-        # The hooks wait for transfers, so torch.compile must run them as they are.
-        self._before = torch.compiler.disable(self._pre_forward)
-        self._after = torch.compiler.disable(self._post_forward)
-        self._before_id = module.register_forward_pre_hook(self._before, prepend=True).id
-        self._after_id = module.register_forward_hook(self._after, always_call=True).id
-
-    def __reduce__(self) -> NoReturn:
-        self._sharding.__reduce__()
+        self._before_id = module.register_forward_pre_hook(self._pre_forward, prepend=True).id
+        self._after_id = module.register_forward_hook(self._post_forward, always_call=True).id
 
     def set_installed(self, installed: bool) -> None:
         before, after = self._module._forward_pre_hooks, self._module._forward_hooks
         if installed:
-            before[self._before_id], after[self._after_id] = self._before, self._after
+            before[self._before_id], after[self._after_id] = self._pre_forward, self._post_forward
             before.move_to_end(self._before_id, last=False)  # type: ignore[attr-defined]
         elif self.running_calls == 0:
             del before[self._before_id], after[self._after_id]
 
+    # The hooks wait for transfers, so torch.compile must run them as they are. Unlike
+    # torch.compiler.disable, this decorator loads the compiler only at the first call.
+    @torch._disable_dynamo
     def _pre_forward(self, _module: nn.Module, _inputs: object) -> None:
         self.running_calls += 1
         self._sharding.enter(self._unit)
 
+    @torch._disable_dynamo
     def _post_forward(self, _module: nn.Module, _inputs: object, output: Any) -> Any:
         if self.running_calls == 0:  # an earlier pre-hook has raised
             return None
@@ -124,7 +122,7 @@ class Sharding:
         self.model.__dict__[_misuse.STATE] = self
         for holder in dict.fromkeys(holder for swaps in self._swaps for holder, *_ in swaps):
             holder.__dict__[_misuse.STATE] = self
-            holder.register_state_dict_pre_hook(partial(self._refuse_state_dict))
+            holder.register_state_dict_pre_hook(self._refuse_state_dict)
             holder.register_load_state_dict_pre_hook(self._take_shards)
 
     @contextmanager
@@ -165,8 +163,9 @@ class Sharding:
 
     def _on_gradients(self) -> None:
         for index, entry in enumerate(self.parameters):
-            if entry.parameter.grad is not None and self.core.is_sharded(index):
-                _misuse.warn_of_local_norms(entry.parameter)
+            shard = entry.parameter
+            if shard.grad is not None and self.core.is_sharded(index):
+                shard.grad = shard.grad.as_subclass(_misuse.ShardGradient)
                 return  # a norm over the model includes the first gradient
 
     def _own_shards(self, module: nn.Module) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 import warnings
 from dataclasses import dataclass
 from functools import partial
@@ -357,6 +358,8 @@ def test_misuse_raises_clear_errors():
         farspan.shard(farspan.shard(Blocks()))
     with pytest.raises(TypeError, match="full_state_dict"):
         copy.deepcopy(farspan.shard(Blocks()))
+    with pytest.raises(TypeError, match="full_state_dict"):
+        pickle.dumps(farspan.shard(Blocks()))
 
 
 def test_a_call_that_outlives_its_graph_is_not_taken_for_a_later_one():
